@@ -1,0 +1,1 @@
+//! Starts, watches, images and restores the ranks of one node.

@@ -1,0 +1,20 @@
+//! Messages between supervisor, agents and ranks.
+//!
+//! None of them is stored, and all three parties come from one build, so they carry no version.
+
+#![forbid(unsafe_code)]
+
+pub mod layout;
+pub mod node;
+pub mod packet;
+mod problem;
+pub mod rank;
+pub mod stream;
+
+pub use problem::Problem;
+
+/// A process's number in `MPI_COMM_WORLD`.
+pub type Rank = u32;
+
+/// The number of a checkpoint. Zero is the start of the job; numbers are never reused.
+pub type Epoch = u32;

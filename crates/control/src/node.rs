@@ -1,0 +1,160 @@
+//! What a supervisor and an agent tell each other, over the agent's standard input and output.
+//!
+//! When its input closes, the agent kills every process of the job and exits.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Problem, Rank};
+
+/// Proves that a connection belongs to the job. It stays the same when the job is resumed.
+pub type Secret = [u8; 32];
+
+/// The first message to an agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// Random, public, and the same when the job is resumed.
+    pub token: u64,
+    pub secret: Secret,
+    /// The job directory, absolute.
+    pub directory: PathBuf,
+    /// Where the rank library was extracted.
+    pub payload: PathBuf,
+    pub ranks: u32,
+    pub command: Vec<OsString>,
+    pub working_directory: OsString,
+    /// The whole environment of the command; the agent adds its own variables.
+    pub environment: Vec<(OsString, OsString)>,
+    /// Whether each rank gets its own share of the cores.
+    pub bind: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    /// Roll the files back to `from` and start the ranks there; epoch 0 is a fresh start.
+    /// Answered by [`Event::Ready`] for each rank that has not `exited`, or [`Event::Unusable`].
+    /// Only for a new agent, or after [`Event::Halted`].
+    Launch { incarnation: u32, from: Epoch, exited: Vec<Rank> },
+    /// Make room for a snapshot while the ranks run. Answered by [`Event::Prepared`].
+    Prepare,
+    /// Snapshot every rank into the epoch's directory, which exists. Each rank whose command had
+    /// not ended answers [`Event::Staged`] then [`Event::Saved`], or [`Event::NotSaved`] at either
+    /// point, or ends without having snapshotted. With `hold` the ranks stay parked afterwards,
+    /// until [`Order::Abandon`] or [`Order::Halt`].
+    Snapshot { epoch: Epoch, hold: bool },
+    /// Every rank has staged or ended: the files as they are now belong to the epoch. Answered by
+    /// [`Event::FilesSaved`] or [`Event::NotSaved`].
+    Cut { epoch: Epoch },
+    /// The epoch will not commit; ranks may change files again. Sent once every rank has answered.
+    Abandon { epoch: Epoch },
+    /// The job will never return to an epoch before this one.
+    Forget { before: Epoch },
+    /// Kill the job's processes. Answered by [`Event::Halted`], after the last event about them and
+    /// about images that were being written. With `stacks`, [`Event::Stack`]s come first.
+    Halt { stacks: bool },
+    /// The answer to [`Event::WantInput`], once there is one; no bytes mean the end of the input.
+    Input { offset: u64, bytes: Vec<u8> },
+    /// Pass a signal on to every rank.
+    Signal(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// The process that stands for the rank: first the command, then the MPI process.
+    Process {
+        rank: Rank,
+        pid: i32,
+    },
+    /// The rank has left `MPI_Init`, or has been restored and computes again.
+    Ready {
+        rank: Rank,
+    },
+    /// After a launch, a rank's output goes on from where it was at that epoch's `Staged`.
+    Output {
+        rank: Rank,
+        stream: Stream,
+        bytes: Vec<u8>,
+    },
+    /// Rank 0 has room for the job's standard input from this offset. Replaces any earlier wish.
+    WantInput {
+        offset: u64,
+    },
+    /// About how much the next epoch's images will take.
+    Prepared {
+        image_bytes: u64,
+    },
+    /// The rank's snapshot is in memory. Output from before it precedes this event; later output
+    /// follows it.
+    Staged {
+        rank: Rank,
+        epoch: Epoch,
+        pause: Duration,
+    },
+    /// The rank's image is durable.
+    Saved {
+        rank: Rank,
+        epoch: Epoch,
+        bytes: u64,
+        processor_time: Duration,
+    },
+    /// What the job wrote before the cut is durable.
+    FilesSaved {
+        epoch: Epoch,
+    },
+    /// The rank, or else the cut, failed. A `passing` cause is worth another try soon.
+    NotSaved {
+        rank: Option<Rank>,
+        epoch: Epoch,
+        problem: Problem,
+        passing: bool,
+    },
+    /// The launch failed and left nothing running. With `damaged`, an older epoch may do.
+    Unusable {
+        epoch: Epoch,
+        problem: Problem,
+        damaged: bool,
+    },
+    /// The rank's command ended by itself, and all its output has been sent.
+    Exited {
+        rank: Rank,
+        code: i32,
+        mpi: MpiUse,
+    },
+    /// The rank was killed; the signal is unknown if a wrapper hid it.
+    Died {
+        rank: Rank,
+        signal: Option<i32>,
+    },
+    /// The rank called `MPI_Abort`.
+    Aborted {
+        rank: Rank,
+        code: i32,
+    },
+    /// The job cannot go on, or not under protection.
+    Fatal(Problem),
+    /// Something that the user should know.
+    Notice(Problem),
+    /// Function names, outermost first.
+    Stack {
+        rank: Rank,
+        frames: Vec<String>,
+    },
+    Halted,
+}
+
+/// How far a rank got with MPI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MpiUse {
+    Never,
+    Initialised,
+    Finalised,
+}

@@ -1,0 +1,80 @@
+//! What the processes of a job and their agent tell each other, as [`crate::packet`]s.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Problem, Rank};
+
+/// The name of the agent's socket in the abstract namespace.
+pub const AGENT_VARIABLE: &str = "BELAY_AGENT";
+/// The job's secret in hexadecimal, which is the first packet on every connection.
+pub const SECRET_VARIABLE: &str = "BELAY_SECRET";
+pub const RANK_VARIABLE: &str = "BELAY_RANK";
+/// Set while a rank is to be restored: each new process asks whether it is the one to take over.
+pub const RESTORING_VARIABLE: &str = "BELAY_RESTORING";
+
+/// The real-time signal that asks for a snapshot: `SIGRTMAX - 1`.
+pub const SNAPSHOT_SIGNAL: i32 = 63;
+
+/// The second packet on a connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub rank: Rank,
+    pub request: Request,
+}
+
+/// How an MPI library finds its peers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Launcher {
+    /// PMIx, with the OpenPMIx library that the MPI itself uses.
+    Pmix {
+        library: PathBuf,
+    },
+    Pmi1,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Reply::Journal`].
+    Journal,
+    /// The process is entering `MPI_Init`. Answered by [`Reply::Joined`].
+    Join(Launcher),
+    /// The process has left `MPI_Init`.
+    Initialised,
+    /// The process has left `MPI_Finalize`.
+    Finalised,
+    /// Never answered.
+    Abort { code: i32 },
+    /// The job must end, for this reason. Never answered.
+    Refuse(Problem),
+    /// A child of the caller was killed. Not answered if that child was the rank.
+    ChildKilled { pid: i32, signal: i32 },
+    /// Is this the process to turn into the imaged one? It is `certain` at `MPI_Init`.
+    Takeover { certain: bool },
+    /// The rank is parked for a snapshot.
+    Parked { epoch: Epoch },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Journal {
+        directory: PathBuf,
+    },
+    /// With the node's shared memory and, for PMI-1, the socket to its server.
+    Joined {
+        placement: Placement,
+        environment: Vec<(OsString, OsString)>,
+    },
+}
+
+/// Where a rank stands in one incarnation of its job.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Placement {
+    pub token: u64,
+    pub ranks: u32,
+    pub incarnation: u32,
+    pub shares_cores: bool,
+}

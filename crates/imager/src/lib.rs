@@ -1,0 +1,1 @@
+//! Describes a parked rank, and plans its restoration.

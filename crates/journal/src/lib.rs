@@ -1,0 +1,1 @@
+//! The undo journal that rolls files back with a job.

@@ -1,0 +1,1 @@
+//! Recognises MPI libraries and knows their settings.

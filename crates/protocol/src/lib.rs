@@ -1,0 +1,1 @@
+//! Frames, matching, epochs and recovery, without I/O.

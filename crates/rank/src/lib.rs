@@ -1,0 +1,39 @@
+//! The library that is preloaded into every process of a job.
+
+mod files;
+mod link;
+mod mpi;
+mod patch;
+mod snapshot;
+
+use std::ffi::{c_char, c_int};
+
+use belay_control::Problem;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) = start;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+/// Runs before every other constructor, the C library's included.
+extern "C" fn start(_count: c_int, _arguments: *mut *mut c_char, environment: *mut *mut c_char) {
+    // SAFETY: if it is unset we were preloaded, so there is one thread; glibc is about to do the same.
+    unsafe {
+        if environ.is_null() {
+            environ = environment;
+        }
+    }
+    if link::find_agent().is_none() {
+        return;
+    }
+    // SAFETY: there is one thread.
+    if let Err(error) = unsafe { files::install() } {
+        link::refuse(
+            Problem::new(format!("cannot intercept the C library's file calls: {error}"))
+                .hint("ask the administrator whether SELinux forbids `execmod`"),
+        );
+    }
+}

@@ -1,0 +1,1 @@
+//! MPI calls that Belay must see.

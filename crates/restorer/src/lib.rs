@@ -1,0 +1,1 @@
+//! Turns a fresh process into an imaged one.

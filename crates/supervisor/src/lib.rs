@@ -1,0 +1,1 @@
+//! Decides when a job checkpoints, commits and rolls back.
