@@ -37,3 +37,9 @@ extern "C" fn start(_count: c_int, _arguments: *mut *mut c_char, environment: *m
         );
     }
 }
+
+/// libfabric's entry to the provider.
+#[unsafe(no_mangle)]
+extern "C" fn fi_prov_ini() -> *mut std::ffi::c_void {
+    belay_fabric::provider()
+}
