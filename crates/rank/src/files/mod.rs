@@ -5,3 +5,7 @@
 pub unsafe fn install() -> std::io::Result<()> {
     Ok(())
 }
+
+/// Forgets the journal's mappings, which a restored process lacks. Async-signal-safe.
+#[allow(dead_code)]
+pub fn forget_attachment() {}
