@@ -1,0 +1,65 @@
+//! Builds a `belay run` command line.
+
+use std::ffi::{OsStr, OsString};
+use std::process::{Command, Stdio};
+
+use super::{Job, Outcome, Site};
+
+#[must_use]
+pub struct Launch {
+    site: Site,
+    belay: Command,
+    ranks: u32,
+    every: String,
+    program: Vec<OsString>,
+}
+
+impl Launch {
+    pub(super) fn new(site: Site, program: &OsStr) -> Self {
+        let mut belay = site.belay();
+        belay.args(["run", "--dir"]).arg(site.job_directory());
+        Self { site, belay, ranks: 2, every: "never".into(), program: vec![program.into()] }
+    }
+
+    pub fn ranks(self, ranks: u32) -> Self {
+        Self { ranks, ..self }
+    }
+
+    pub fn every(self, interval: &str) -> Self {
+        Self { every: interval.into(), ..self }
+    }
+
+    /// More arguments for `belay run`.
+    pub fn flags(mut self, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.belay.args(flags);
+        self
+    }
+
+    /// More arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.program.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.belay.env(name, value);
+        self
+    }
+
+    /// With [`Stdio::piped`], write to [`Job::stdin`].
+    pub fn stdin(mut self, input: impl Into<Stdio>) -> Self {
+        self.belay.stdin(input);
+        self
+    }
+
+    pub fn start(mut self) -> Job {
+        self.belay.args(["-n", &self.ranks.to_string(), "--every", &self.every, "--"]);
+        self.site.spawn(self.belay.args(self.program))
+    }
+
+    /// Runs the job undisturbed.
+    #[track_caller]
+    pub fn finish(self) -> Outcome {
+        self.start().finish()
+    }
+}

@@ -1,0 +1,6 @@
+//! Tests of the `belay` command as its users meet it, with real MPI libraries and programs.
+
+#[macro_use]
+mod harness;
+
+mod recovery;
