@@ -1,21 +1,295 @@
 //! Jobs that lose a rank, an agent, their supervisor or an image, and still end well.
 
-use crate::harness::{Mpi, Site};
+use std::fs;
+use std::path::{Path, PathBuf};
 
-/// What `ring 100 GATES` prints.
-fn ring_output(ranks: u32, gates: u32) -> String {
-    (0..=gates).map(|stage| format!("stage {stage}: {}\n", 100 * ranks * (stage + 1))).collect()
+use rustix::process::Signal;
+
+use crate::harness::{Flavor, Job, Mpi, PATIENCE, Site, campaign, installed, poll, program_source};
+
+/// A ring that waits at `gates` gates, named from "0".
+fn start_ring(site: &Site, ring: &Path, ranks: u32, gates: u32) -> Job {
+    site.run(ring).ranks(ranks).args(["100", &gates.to_string()]).start()
+}
+
+fn ring_output(ranks: u32, stages: impl IntoIterator<Item = u32>) -> String {
+    let line = |stage| format!("stage {stage}: {}\n", 100 * ranks * (stage + 1));
+    stages.into_iter().map(line).collect()
+}
+
+fn checkpoint_at(job: &Job, gate: &str) -> u64 {
+    job.wait_at(gate);
+    job.site.forbid_fresh_start();
+    job.checkpoint()
+}
+
+/// Each kill comes a stage after the checkpoint, so messages and output are repeated.
+fn ring_survives(site: &Site, ring: &Path, ranks: u32) {
+    let job = start_ring(site, ring, ranks, 4);
+    for (saved_at, killed_at, victim) in [("0", "1", 0), ("2", "3", ranks - 1)] {
+        checkpoint_at(&job, saved_at);
+        job.open(saved_at);
+        job.wait_at(killed_at);
+        job.kill_and_recover(victim);
+        job.open(killed_at);
+    }
+    job.finish().success().prints(&ring_output(ranks, 0..=4));
+    let status = site.status();
+    assert_eq!((status.state.as_str(), status.restarts), ("finished", 2));
 }
 
 on_each_mpi!(ring_survives_kills);
 fn ring_survives_kills(mpi: &Mpi) {
-    let job = Site::new().run(mpi.compile("ring.c")).args(["100", "3"]).start();
-    for (gate, rank) in [("0", 0), ("1", 1), ("2", 0)] {
-        job.wait_at(gate);
-        job.checkpoint();
-        job.site.forbid_fresh_start();
-        job.kill_and_recover(rank);
-        job.open(gate);
+    ring_survives(&Site::new(), &mpi.compile("ring.c"), 2);
+}
+
+on_each_mpi!(more_ranks_than_cores);
+fn more_ranks_than_cores(mpi: &Mpi) {
+    let cores = u32::try_from(std::thread::available_parallelism().unwrap().get()).unwrap();
+    ring_survives(&Site::new(), &mpi.compile("ring.c"), cores + 3);
+}
+
+#[test]
+fn single_rank() {
+    let job = Site::new().run(need!(Flavor::OpenMpi4).compile("state/umask.c")).ranks(1).start();
+    checkpoint_at(&job, "restore");
+    job.kill_and_recover(0);
+    job.open("restore");
+    job.finish().success().prints("intact\n");
+}
+
+#[test]
+fn ordinary_user() {
+    let site = Site::unprivileged();
+    ring_survives(&site, &site.import(need!(Flavor::OpenMpi4).compile("ring.c")), 2);
+}
+
+on_each_mpi!(kill_before_the_first_checkpoint_starts_afresh);
+fn kill_before_the_first_checkpoint_starts_afresh(mpi: &Mpi) {
+    let job = start_ring(&Site::new(), &mpi.compile("ring.c"), 2, 1);
+    job.wait_at("0");
+    job.kill_and_recover(1);
+    job.open("0");
+    job.finish().success().prints(&ring_output(2, 0..=1));
+}
+
+on_each_mpi!(stop_and_resume);
+fn stop_and_resume(mpi: &Mpi) {
+    let site = Site::new();
+    let mut job = start_ring(&site, &mpi.compile("ring.c"), 2, 2);
+    for stage in 0..2 {
+        let gate = stage.to_string();
+        job.wait_at(&gate);
+        job.stop().prints(&ring_output(2, [stage]));
+        assert_eq!(site.status().state, "stopped");
+        assert_nothing_runs(&site);
+        site.forbid_fresh_start();
+        site.open(&gate);
+        job = site.resume(&[]);
     }
-    job.finish().success().prints(&ring_output(2, 3));
+    job.finish().success().prints(&ring_output(2, [2]));
+}
+
+/// Leaves a stopped ring with two checkpoints, and returns rank 1's images, the older first.
+fn stopped_ring(site: &Site, ring: &Path) -> [PathBuf; 2] {
+    let job = start_ring(site, ring, 2, 2);
+    let older = checkpoint_at(&job, "0");
+    job.open("0");
+    job.wait_at("1");
+    job.stop();
+    site.open("1");
+    [older, site.status().checkpoint]
+        .map(|epoch| belay_control::layout::image(&site.job_directory(), epoch, 1))
+}
+
+fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(file).unwrap();
+    change(&mut bytes);
+    fs::write(file, bytes).unwrap();
+}
+
+fn flip_one_bit(file: &Path) {
+    edit(file, |bytes| {
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+    });
+}
+
+fn falls_back_after(damage: impl FnOnce(&Path)) {
+    let site = Site::new();
+    let [_, newest] = stopped_ring(&site, &need!(Flavor::OpenMpi4).compile("ring.c"));
+    damage(&newest);
+    site.resume(&[]).finish().success().says("rank-1.img").prints(&ring_output(2, [2]));
+}
+
+#[test]
+fn damaged_image_falls_back() {
+    falls_back_after(flip_one_bit);
+}
+
+#[test]
+fn damaged_header_falls_back() {
+    falls_back_after(|image| edit(image, |bytes| bytes[..64].fill(0xff)));
+}
+
+#[test]
+fn cut_off_image_falls_back() {
+    falls_back_after(|image| edit(image, |bytes| bytes.truncate(bytes.len() / 2)));
+}
+
+#[test]
+fn missing_image_falls_back() {
+    falls_back_after(|image| fs::remove_file(image).unwrap());
+}
+
+#[test]
+fn with_every_image_damaged_the_job_does_not_start_over() {
+    let site = Site::new();
+    for image in stopped_ring(&site, &need!(Flavor::OpenMpi4).compile("ring.c")) {
+        flip_one_bit(&image);
+    }
+    let outcome = site.resume(&[]).finish().failure().says("rank-1.img").says("--fresh").prints("");
+    assert!(!outcome.stderr.contains("no-fresh-start"), "{outcome}");
+}
+
+#[test]
+fn replaced_library_is_noticed() {
+    let mpi = need!(Flavor::OpenMpi4);
+    let site = Site::new();
+    let library = site.root().join("libextra.so");
+    let install = |optimisation| {
+        let build = mpi.compile_with("empty.c", &["-shared", "-fPIC", optimisation]);
+        fs::copy(build, &library).unwrap();
+    };
+    install("-O0");
+    let ring = mpi.compile_with("ring.c", &["-Wl,--no-as-needed", library.to_str().unwrap()]);
+    stopped_ring(&site, &ring);
+
+    let original = site.root().join("original.so");
+    fs::rename(&library, &original).unwrap();
+    install("-O2");
+    site.resume(&[]).finish().failure().says("libextra.so").says("hint:").prints("");
+
+    fs::rename(&original, &library).unwrap();
+    site.resume(&[]).finish().success().prints(&ring_output(2, [2]));
+}
+
+on_each_mpi!(killed_agent_is_replaced);
+fn killed_agent_is_replaced(mpi: &Mpi) {
+    let site = Site::new();
+    let job = start_ring(&site, &mpi.compile("ring.c"), 2, 1);
+    checkpoint_at(&job, "0");
+    let old_processes = job.descendants();
+    assert!(job.agent().signal(Signal::KILL));
+    job.wait_recovered(1);
+    assert!(old_processes.iter().all(|process| process.ends_within(PATIENCE)));
+    job.open("0");
+    job.finish().success().prints(&ring_output(2, 0..=1));
+    assert_nothing_runs(&site);
+}
+
+#[track_caller]
+fn assert_nothing_runs(site: &Site) {
+    poll(PATIENCE, || site.processes().is_empty().then_some(()));
+    let left: Vec<_> = site.processes().iter().map(|process| process.command_line()).collect();
+    assert!(left.is_empty(), "left running: {left:?}");
+}
+
+/// Other jobs use `/dev/shm` too, so a job's files are known by its processes' hold on them.
+fn shared_memory_files(job: &Job) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for process in job.descendants() {
+        let directory = PathBuf::from(format!("/proc/{}", process.pid));
+        let maps = fs::read_to_string(directory.join("maps")).unwrap();
+        files.extend(maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())));
+        let descriptors = fs::read_dir(directory.join("fd")).unwrap().flatten();
+        files.extend(descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()));
+    }
+    files.retain(|file| file.starts_with("/dev/shm"));
+    files
+}
+
+on_each_mpi!(killed_supervisor_leaves_nothing_and_resumes);
+fn killed_supervisor_leaves_nothing_and_resumes(mpi: &Mpi) {
+    let site = Site::new();
+    let job = start_ring(&site, &mpi.compile("ring.c"), 2, 1);
+    checkpoint_at(&job, "0");
+    let (processes, mut files) = (job.descendants(), shared_memory_files(&job));
+    job.signal(Signal::KILL);
+    job.finish();
+    assert!(processes.iter().all(|process| process.ends_within(PATIENCE)));
+    assert_nothing_runs(&site);
+    files.retain(|file| file.exists());
+    assert!(files.is_empty(), "left behind: {files:?}");
+    assert_ne!(site.status().state, "running");
+
+    site.open("0");
+    site.resume(&[]).finish().success().prints(&ring_output(2, [1]));
+}
+
+on_each_mpi!(rank_that_has_exited_stays_so);
+fn rank_that_has_exited_stays_so(mpi: &Mpi) {
+    let job = Site::new().run(mpi.compile("early_exit.c")).start();
+    job.wait_at("together");
+    job.site.forbid_fresh_start();
+    let leaver = job.rank_process(1).unwrap();
+    job.open("together");
+    job.wait_for_output("rank 0 waits at gate alone");
+    assert!(leaver.ends_within(PATIENCE));
+    job.checkpoint();
+    job.kill_and_recover(0);
+    job.open("alone");
+    job.finish().success().prints("the answer is 42\n");
+}
+
+on_each_mpi!(rank_that_exited_after_the_checkpoint_returns);
+fn rank_that_exited_after_the_checkpoint_returns(mpi: &Mpi) {
+    let job = Site::new().run(mpi.compile("early_exit.c")).start();
+    checkpoint_at(&job, "together");
+    let leaver = job.rank_process(1).unwrap();
+    job.open("together");
+    job.wait_for_output("rank 0 waits at gate alone");
+    assert!(leaver.ends_within(PATIENCE));
+    job.kill_and_recover(0);
+    job.open("alone");
+    job.finish().success().prints("the answer is 42\n");
+}
+
+on_each_mpi!(short_campaign);
+fn short_campaign(mpi: &Mpi) {
+    let seed = std::env::var("BELAY_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    campaign::run(mpi, seed, 12);
+}
+
+/// The rows of LAMMPS's thermodynamic table.
+fn thermodynamics(output: &str) -> Vec<&str> {
+    let table = output.lines().skip_while(|line| !line.trim_start().starts_with("Step"));
+    table.take_while(|line| !line.starts_with("Loop time")).collect()
+}
+
+#[test]
+fn lammps_ends_as_if_undisturbed() {
+    let mpi = need!(Flavor::OpenMpi4);
+    if !installed("lmp") {
+        return;
+    }
+    let input = program_source("melt.lmp");
+    let arguments = ["-in", input.to_str().unwrap(), "-var", "steps", "6000"];
+    let undisturbed = Site::new();
+    let expected = undisturbed.output(mpi.mpirun(2).arg("lmp").args(arguments)).success();
+    assert_eq!(thermodynamics(&expected.stdout).len(), 1 + 6000 / 50 + 1, "{expected}");
+
+    let site = Site::new();
+    let job = site.run("lmp").every("0.5s").args(arguments).start();
+    for (victim, step) in [(0, 1000), (1, 2000), (0, 3000)] {
+        let reached = || (thermodynamics(&job.stdout()).len() > step / 50).then_some(());
+        job.wait_for("more steps", reached);
+        job.wait_until("a checkpoint", |status| status.checkpoint > 0);
+        job.kill_and_recover(victim);
+    }
+    let outcome = job.finish().success();
+    assert_eq!(site.status().restarts, 3);
+    assert_eq!(thermodynamics(&outcome.stdout), thermodynamics(&expected.stdout));
+    assert_eq!(thermodynamics(&site.read("log.lammps")), thermodynamics(&expected.stdout));
+    assert!(site.read("melt.dump") == undisturbed.read("melt.dump"), "the dumps differ");
 }

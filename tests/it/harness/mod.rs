@@ -12,6 +12,7 @@
 
 #![allow(dead_code, unused_imports, unused_macros, reason = "each user needs only a part")]
 
+pub mod campaign;
 mod job;
 mod launch;
 mod mpi;
