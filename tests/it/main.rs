@@ -4,3 +4,4 @@
 mod harness;
 
 mod recovery;
+mod state;

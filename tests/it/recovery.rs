@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use belay_control::{Epoch, layout};
 use rustix::process::Signal;
 
 use crate::harness::{Flavor, Job, Mpi, PATIENCE, Site, campaign, installed, poll, program_source};
@@ -17,7 +18,7 @@ fn ring_output(ranks: u32, stages: impl IntoIterator<Item = u32>) -> String {
     stages.into_iter().map(line).collect()
 }
 
-fn checkpoint_at(job: &Job, gate: &str) -> u64 {
+fn checkpoint_at(job: &Job, gate: &str) -> Epoch {
     job.wait_at(gate);
     job.site.forbid_fresh_start();
     job.checkpoint()
@@ -98,8 +99,7 @@ fn stopped_ring(site: &Site, ring: &Path) -> [PathBuf; 2] {
     job.wait_at("1");
     job.stop();
     site.open("1");
-    [older, site.status().checkpoint]
-        .map(|epoch| belay_control::layout::image(&site.job_directory(), epoch, 1))
+    [older, site.status().checkpoint].map(|epoch| layout::image(&site.job_directory(), epoch, 1))
 }
 
 fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {

@@ -1,10 +1,10 @@
 //! One small program for each kind of state that a process has; see `tests/programs/state`.
 
+use std::fs;
 use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::Command;
 use std::path::Path;
-use std::fs;
+use std::process::Command;
 
 use crate::harness::{Flavor, Job, Mpi, Site};
 
@@ -72,8 +72,8 @@ fn clocks_on_a_younger_machine() {
         return eprintln!("skipped: this user cannot make a time namespace");
     }
     let mut run = on_older_machine(Path::new(site.belay().get_program()));
-    let job =
-        site.spawn(run.args(["run", "-n2", "--dir"]).arg(site.job_directory()).arg("--").arg(program));
+    let job = site
+        .spawn(run.args(["run", "-n2", "--dir"]).arg(site.job_directory()).arg("--").arg(program));
     job.wait_at("restore");
     job.stop();
     site.forbid_fresh_start();
@@ -86,7 +86,8 @@ fn temporary_directory_is_gone(mpi: &Mpi) {
     let site = Site::new();
     let temporary = site.root().join("first-tmp");
     fs::create_dir(&temporary).unwrap();
-    let job = site.run(mpi.compile("state/temporary_directory.c")).env("TMPDIR", &temporary).start();
+    let job =
+        site.run(mpi.compile("state/temporary_directory.c")).env("TMPDIR", &temporary).start();
     job.wait_at("restore");
     job.stop();
     fs::remove_dir_all(&temporary).unwrap();

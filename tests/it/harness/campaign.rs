@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
+use belay_control::{Epoch, layout};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use rustix::process::Signal;
@@ -73,8 +74,8 @@ fn strike(job: &Job, aim: Moment, victim: u32, lateness: f64) -> Moment {
 }
 
 /// The newest epoch that has been begun.
-fn newest_epoch(site: &Site) -> u64 {
-    let epochs = fs::read_dir(belay_control::layout::checkpoints(&site.job_directory()));
+fn newest_epoch(site: &Site) -> Epoch {
+    let epochs = fs::read_dir(layout::checkpoints(&site.job_directory()));
     let numbers = epochs.into_iter().flatten().flatten().map(|entry| entry.file_name());
     numbers.filter_map(|name| name.to_str()?.parse().ok()).max().unwrap_or(0)
 }
@@ -89,6 +90,8 @@ fn moment(site: &Site, status: &Status) -> Moment {
 }
 
 fn check_ending(job: Job, ranks: u32) {
+    let lives = |rank| job.rank_process(rank).is_some_and(|it| !it.ends_within(Duration::ZERO));
+    job.wait_for("the last recovery", || (0..ranks).all(lives).then_some(()));
     // A job that ended short of what it had shown before a rollback would rightly show too much.
     let site = job.site.clone();
     site.write("least-lines", (job.stdout().lines().count() + 2).to_string());

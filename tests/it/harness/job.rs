@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command};
 use std::time::Duration;
 
+use belay_control::Epoch;
 use rustix::process::Signal;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
@@ -16,7 +17,7 @@ use super::{Outcome, PATIENCE, Process, Site, poll, process};
 #[derive(Clone, Debug, Deserialize)]
 pub struct Status {
     pub state: String,
-    pub checkpoint: u64,
+    pub checkpoint: Epoch,
     pub restarts: u32,
     pub ranks: Vec<RankStatus>,
 }
@@ -122,7 +123,7 @@ impl Job {
 
     /// Commits a checkpoint and returns its epoch.
     #[track_caller]
-    pub fn checkpoint(&self) -> u64 {
+    pub fn checkpoint(&self) -> Epoch {
         let before = self.wait_running().checkpoint;
         let outcome = self.site.ask("checkpoint", &[]);
         let epoch = self.status().checkpoint;
