@@ -1,0 +1,103 @@
+//! Measures Belay against its targets, each beside its peer in the same run.
+//! `docs/benchmarks.md` explains the method.
+
+mod applications;
+mod checkpoint;
+mod dmtcp;
+#[path = "../../tests/it/harness/mod.rs"]
+mod harness;
+mod kills;
+mod launching;
+mod pingpong;
+mod samples;
+mod table;
+
+use std::path::{Path, PathBuf};
+
+use clap::{Parser, ValueEnum};
+use harness::{Flavor, Mpi};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// Latency and bandwidth between two ranks
+    Pingpong,
+    /// LAMMPS between checkpoints
+    Lammps,
+    /// HPC Challenge between checkpoints
+    Hpcc,
+    /// All the time that a rank loses to a checkpoint
+    Checkpoint,
+    /// From a kill to computing again
+    Recovery,
+    /// From start to exit of an empty program
+    Startup,
+    /// Kills at random moments
+    Campaign,
+}
+
+/// Example: cargo bench --bench targets -- pingpong --mpi mpich5
+#[derive(Parser)]
+struct Options {
+    /// What to measure; by default, everything
+    benchmarks: Vec<Benchmark>,
+    /// How often to measure each side; the default depends on the benchmark
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Use only this MPI
+    #[arg(long, value_parser = Flavor::SUPPORTED.map(Flavor::name))]
+    mpi: Option<String>,
+    /// The directory of DMTCP's programs
+    #[arg(long, value_name = "DIR")]
+    dmtcp: Option<PathBuf>,
+    /// The memory of a rank in `checkpoint` and `recovery`
+    #[arg(long, default_value_t = 1024)]
+    mebibytes: u32,
+    /// Kills for each MPI in `campaign`
+    #[arg(long, default_value_t = 300)]
+    kills: u32,
+    /// Picks the victims and moments of `campaign`
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+impl Options {
+    fn rounds_or(&self, default: u32) -> u32 {
+        self.rounds.unwrap_or(default)
+    }
+
+    fn mpis(&self) -> impl Iterator<Item = Mpi> {
+        let wanted = |flavor: &Flavor| self.mpi.as_ref().is_none_or(|name| name == flavor.name());
+        Flavor::SUPPORTED.into_iter().filter(wanted).filter_map(Mpi::find)
+    }
+}
+
+/// The path of a file in `benches/programs`.
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/programs").join(name)
+}
+
+fn main() {
+    let options = Options::parse();
+    // `cargo test --all-targets` runs this too, without the flag and unoptimised.
+    if !options.bench && options.benchmarks.is_empty() {
+        return;
+    }
+    let chosen = match options.benchmarks.as_slice() {
+        [] => Benchmark::value_variants(),
+        named => named,
+    };
+    for benchmark in chosen {
+        match benchmark {
+            Benchmark::Pingpong => pingpong::run(&options),
+            Benchmark::Lammps => applications::lammps(&options),
+            Benchmark::Hpcc => applications::hpcc(&options),
+            Benchmark::Checkpoint => checkpoint::lost_time(&options),
+            Benchmark::Recovery => checkpoint::recovery(&options),
+            Benchmark::Startup => launching::startup(&options),
+            Benchmark::Campaign => kills::run(&options),
+        }
+    }
+}
