@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# Shared by the scripts: moves to the top of the checkout and installs what is missing.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+say() {
+    printf '\n== %s\n' "$*" >&2
+}
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+have() {
+    command -v "$1" >/dev/null
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+need_packages() {
+    have dpkg-query || die "this script is for Debian and Ubuntu; elsewhere, install the like of: $*"
+    local package missing=()
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+rust_is_at_least() {
+    local found
+    found=$(rustc --version 2>/dev/null | cut -d ' ' -f 2) && have cargo &&
+        printf '%s\n' "$1" "$found" | sort --version-sort --check=quiet
+}
+
+# The distributions' own Rust is too old.
+need_rust() {
+    local version
+    version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    need_packages build-essential
+    rust_is_at_least "$version" && return
+    say "Installing Rust $version with rustup"
+    if ! have rustup; then
+        need_packages curl ca-certificates
+        curl --proto '=https' -fsS https://sh.rustup.rs |
+            sh -s -- -y --no-modify-path --default-toolchain none
+    fi
+    rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
+    export RUSTUP_TOOLCHAIN=$version
+    PATH=$(dirname "$(rustup which cargo)"):$PATH
+}
+
+# What `belay run` needs to run a C program on the distribution's Open MPI.
+need_open_mpi() {
+    need_packages openmpi-bin libopenmpi-dev libfabric1
+}
