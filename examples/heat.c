@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { CELLS = 20000, REPORTS = 10, STEPS_A_REPORT = 25000 };
+enum { CELLS = 20000, REPORTS = 10, STEPS_A_REPORT = 60000 };
 
 // Each rank's cells, with a copy of its neighbour's nearest cell at either end.
 static double rod[CELLS + 2], next[CELLS + 2];

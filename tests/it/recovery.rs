@@ -274,10 +274,10 @@ fn lammps_ends_as_if_undisturbed() {
         return;
     }
     let input = program_source("melt.lmp");
-    let arguments = ["-in", input.to_str().unwrap(), "-var", "steps", "6000"];
+    let arguments = ["-in", input.to_str().unwrap(), "-var", "steps", "8000"];
     let undisturbed = Site::new();
     let expected = undisturbed.output(mpi.mpirun(2).arg("lmp").args(arguments)).success();
-    assert_eq!(thermodynamics(&expected.stdout).len(), 1 + 6000 / 50 + 1, "{expected}");
+    assert_eq!(thermodynamics(&expected.stdout).len(), 1 + 8000 / 50 + 1, "{expected}");
 
     let site = Site::new();
     let job = site.run("lmp").every("0.5s").args(arguments).start();
