@@ -1,9 +1,21 @@
 //! Recognises MPI libraries and knows their settings.
 
+#![forbid(unsafe_code)]
+
+mod elf;
+mod library;
+pub mod pmix;
+pub mod settings;
+
 use std::ffi::OsString;
 use std::path::Path;
 
 use belay_control::Problem;
+
+pub use library::{Family, Library};
+
+/// Sent by a rank to its PMI-1 server on leaving `MPI_Init`: barriers no longer wait for others.
+pub const PMI1_INITIALISED: &str = "cmd=belay_initialised\n";
 
 /// What must change for a command to run under protection.
 #[derive(Debug, Default)]

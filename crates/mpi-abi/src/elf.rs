@@ -1,0 +1,108 @@
+//! What an ELF file says about how it is loaded. Reads only the parts that it needs.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::{LittleEndian as LE, ReadCache, elf};
+
+type Header = elf::FileHeader64<LE>;
+
+/// A 64-bit ELF file for this processor.
+pub struct Elf {
+    file: File,
+    /// The dynamic loader; a static program and a library have none.
+    pub interpreter: Option<PathBuf>,
+    pub needed: Vec<String>,
+    /// Searched before `LD_LIBRARY_PATH`.
+    pub rpath: Vec<PathBuf>,
+    /// Searched after `LD_LIBRARY_PATH`.
+    pub runpath: Vec<PathBuf>,
+    /// Each dynamic symbol, with its offset in the file if it is defined here.
+    symbols: HashMap<Vec<u8>, Option<u64>>,
+}
+
+impl Elf {
+    /// `None` for any other kind of file.
+    pub fn read(path: &Path) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        let data = &ReadCache::new(file.try_clone().ok()?);
+        let header = Header::parse(data).ok()?;
+        if header.e_machine(LE) != elf::EM_X86_64 {
+            return None;
+        }
+        let mut segments = header.program_headers(LE, data).ok()?.iter();
+        let interpreter = segments.find_map(|segment| segment.interpreter(LE, data).ok()?);
+        let mut this = Self {
+            file,
+            interpreter: interpreter.map(|name| OsStr::from_bytes(name).into()),
+            needed: Vec::new(),
+            rpath: Vec::new(),
+            runpath: Vec::new(),
+            symbols: HashMap::new(),
+        };
+
+        let sections = header.sections(LE, data).ok()?;
+        let Some((entries, names)) = sections.dynamic(LE, data).ok()? else { return Some(this) };
+        let names = sections.section(names).ok()?.data(LE, data).ok()?;
+        let name_at = |offset: u64| {
+            names.get(usize::try_from(offset).ok()?..)?.split(|&byte| byte == 0).next()
+        };
+        let origin = path.canonicalize().ok()?.parent()?.to_string_lossy().into_owned();
+        for entry in entries {
+            let text = || name_at(entry.d_val(LE)).map(String::from_utf8_lossy);
+            match entry.d_tag(LE) {
+                elf::DT_NEEDED => this.needed.push(text()?.into_owned()),
+                elf::DT_RPATH => this.rpath = directories(&text()?, &origin),
+                elf::DT_RUNPATH => this.runpath = directories(&text()?, &origin),
+                _ => {}
+            }
+        }
+        for symbol in sections.symbols(LE, data, elf::SHT_DYNSYM).ok()?.iter() {
+            let offset = symbol.st_shndx(LE).index().and_then(|index| {
+                let section = sections.section(object::SectionIndex(index.into())).ok()?;
+                let within = symbol.st_value(LE).wrapping_sub(section.sh_addr(LE));
+                Some(section.sh_offset(LE).wrapping_add(within))
+            });
+            this.symbols.insert(name_at(symbol.st_name(LE).into())?.to_vec(), offset);
+        }
+        Some(this)
+    }
+
+    pub fn exports(&self, symbol: &str) -> bool {
+        matches!(self.symbols.get(symbol.as_bytes()), Some(Some(_)))
+    }
+
+    pub fn imports(&self, symbol: &str) -> bool {
+        matches!(self.symbols.get(symbol.as_bytes()), Some(None))
+    }
+
+    /// Whether it needs some version of `library`, given as `libfabric.so`.
+    pub fn needs(&self, library: &str) -> bool {
+        self.needed.iter().any(|name| name.starts_with(library))
+    }
+
+    /// The start of an exported character array.
+    pub fn exported_text(&self, symbol: &str) -> Option<String> {
+        let mut bytes = [0; 32];
+        self.file.read_at(&mut bytes, (*self.symbols.get(symbol.as_bytes())?)?).ok()?;
+        String::from_utf8(bytes.split(|&byte| byte == 0).next()?.to_vec()).ok()
+    }
+}
+
+/// Whether the file at `path` begins like an ELF file, for whatever processor.
+pub fn has_magic(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == elf::ELFMAG
+}
+
+fn directories(list: &str, origin: &str) -> Vec<PathBuf> {
+    let list = list.replace("${ORIGIN}", origin).replace("$ORIGIN", origin);
+    list.split(':').map(PathBuf::from).collect()
+}

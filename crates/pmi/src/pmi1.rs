@@ -1,0 +1,145 @@
+//! PMI-1, the lines of `key=value` words by which MPICH's ranks swap addresses.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+use belay_control::Rank;
+use belay_mpi_abi::PMI1_INITIALISED;
+
+use crate::{OnAbort, lock};
+
+/// Longer than any request that keeps to the limits we announce; a longer one ends the connection.
+const MAX_LINE_BYTES: u64 = 64 << 10;
+
+/// Whether a rank's barriers wait for the other ranks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Starting,
+    /// The others may since have been restored, and passed this barrier long ago.
+    Initialised,
+}
+
+/// What the ranks of one `MPI_COMM_WORLD` share.
+pub struct World {
+    name: String,
+    ranks: u32,
+    on_abort: Arc<OnAbort>,
+    state: Mutex<State>,
+    barrier_passed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    values: HashMap<String, String>,
+    /// Over all barriers so far.
+    arrivals: u64,
+    closed: bool,
+}
+
+impl World {
+    pub fn new(name: String, ranks: u32, on_abort: Arc<OnAbort>) -> Self {
+        // One rank on each of `ranks` nodes, so MPICH shares no memory between them.
+        let mapping = ("PMI_process_mapping".to_owned(), format!("(vector,(0,{ranks},1))"));
+        let state = Mutex::new(State { values: [mapping].into(), ..State::default() });
+        Self { name, ranks, on_abort, state, barrier_passed: Condvar::new() }
+    }
+
+    /// Starts a thread that answers `rank` until the returned socket is closed.
+    pub fn serve(self: &Arc<Self>, rank: Rank, stage: Stage) -> io::Result<OwnedFd> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let world = Arc::clone(self);
+        // An error means that the rank has gone, which the agent learns by itself.
+        thread::Builder::new()
+            .name(format!("pmi-{rank}"))
+            .spawn(move || world.converse(&ours, rank, stage))?;
+        Ok(theirs.into())
+    }
+
+    /// Releases the threads of ranks that died in a barrier, and disregards what they left unread.
+    pub fn close(&self) {
+        lock(&self.state).closed = true;
+        self.barrier_passed.notify_all();
+    }
+
+    fn converse(&self, mut socket: &UnixStream, rank: Rank, mut stage: Stage) -> io::Result<()> {
+        let mut reader = BufReader::new(socket);
+        loop {
+            let mut bytes = Vec::new();
+            reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)?;
+            if !bytes.ends_with(b"\n") || lock(&self.state).closed {
+                return Ok(());
+            }
+            let line = String::from_utf8_lossy(&bytes);
+            if line == PMI1_INITIALISED {
+                stage = Stage::Initialised;
+            } else if let Some(answer) = self.answer(&line, rank, stage) {
+                socket.write_all(format!("cmd={answer}\n").as_bytes())?;
+            }
+        }
+    }
+
+    fn answer(&self, line: &str, rank: Rank, stage: Stage) -> Option<String> {
+        let field = |name: &str| {
+            line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+        };
+        let unsupported = |answer: &str| format!("{answer} rc=1 msg=not_supported_by_belay");
+        // A request to spawn is the only one of several lines.
+        if line.trim() == "endcmd" {
+            return Some(unsupported("spawn_result"));
+        }
+        Some(match line.strip_prefix("cmd=")?.split_whitespace().next()? {
+            "init" => "response_to_init rc=0 pmi_version=1 pmi_subversion=1".to_owned(),
+            "get_maxes" => "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".to_owned(),
+            "get_appnum" => "appnum rc=0 appnum=0".to_owned(),
+            "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", self.name),
+            "get_universe_size" => format!("universe_size rc=0 size={}", self.ranks),
+            "put" => match field("key").zip(field("value")) {
+                Some((key, value)) => {
+                    lock(&self.state).values.insert(key.to_owned(), value.to_owned());
+                    "put_result rc=0".to_owned()
+                }
+                None => "put_result rc=1 msg=key_or_value_missing".to_owned(),
+            },
+            "get" => {
+                match field("key").and_then(|key| lock(&self.state).values.get(key).cloned()) {
+                    Some(value) => format!("get_result rc=0 value={value}"),
+                    None => "get_result rc=1 msg=key_not_found".to_owned(),
+                }
+            }
+            "barrier_in" => {
+                if stage == Stage::Starting {
+                    self.barrier()?;
+                }
+                "barrier_out rc=0".to_owned()
+            }
+            "finalize" => "finalize_ack rc=0".to_owned(),
+            "abort" => {
+                let code = field("exitcode").and_then(|code| code.parse().ok());
+                (self.on_abort)(rank, code.unwrap_or(1));
+                return None;
+            }
+            "publish_name" => unsupported("publish_result"),
+            "unpublish_name" => unsupported("unpublish_result"),
+            "lookup_name" => unsupported("lookup_result"),
+            other => unsupported(&format!("{other}_result")),
+        })
+    }
+
+    /// `None` if the world was closed first.
+    fn barrier(&self) -> Option<()> {
+        let mut state = lock(&self.state);
+        state.arrivals += 1;
+        let complete_at = state.arrivals.next_multiple_of(self.ranks.into());
+        if state.arrivals == complete_at {
+            self.barrier_passed.notify_all();
+        }
+        let waiting = |state: &mut State| state.arrivals < complete_at && !state.closed;
+        (!self.barrier_passed.wait_while(state, waiting).ok()?.closed).then_some(())
+    }
+}

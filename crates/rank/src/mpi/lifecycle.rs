@@ -1,0 +1,204 @@
+//! What happens as a rank enters and leaves `MPI_Init` and `MPI_Finalize`.
+
+use std::env;
+use std::ffi::OsStr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use belay_control::Problem;
+use belay_control::rank::{Launcher, Reply, Request};
+use belay_fabric::Wiring;
+use belay_mpi_abi::settings::{self, Purpose};
+use belay_mpi_abi::{Family, Library, PMI1_INITIALISED};
+
+use super::handles::Initialised;
+use super::{symbols, yielding};
+use crate::{link, snapshot};
+
+struct Mpi {
+    library: Library,
+    family: Family,
+}
+
+/// `None` inside for a serial stand-in for MPI, which has no `PMPI_` names.
+static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
+static JOINED: AtomicBool = AtomicBool::new(false);
+static LEFT_INIT: AtomicBool = AtomicBool::new(false);
+/// MPICH uses it by its number, and never closes it.
+static PMI1_SOCKET: OnceLock<OwnedFd> = OnceLock::new();
+static FINALISING: Mutex<Option<snapshot::Forbidden>> = Mutex::new(None);
+
+/// Whether this process is a rank that has entered `MPI_Init`.
+pub fn has_joined() -> bool {
+    JOINED.load(Ordering::Acquire)
+}
+
+pub fn has_left_init() -> bool {
+    LEFT_INIT.load(Ordering::Acquire)
+}
+
+/// Recognises the loaded MPI and puts its settings into the environment.
+pub fn configure() {
+    MPI.get_or_init(|| {
+        let path = symbols::next(c"PMPI_Comm_rank").and_then(symbols::file_of)?;
+        let library = Library::inspect(&path).unwrap_or_else(|| {
+            link::refuse(
+                Problem::new(format!("cannot read the MPI library {}", path.display()))
+                    .hint("if it was being replaced, start the job again"),
+            )
+        });
+        let family = library.protectable().unwrap_or_else(|problem| link::refuse(problem));
+        apply_settings(family);
+        Some(Mpi { library, family })
+    });
+}
+
+fn apply_settings(family: Family) {
+    for (name, _) in
+        env::vars_os().filter(|(name, _)| name.to_str().is_some_and(settings::misleads))
+    {
+        // SAFETY: as in `set_variable`.
+        unsafe { env::remove_var(name) };
+    }
+    for setting in settings::settings(family) {
+        if setting.purpose != Purpose::Speed || env::var_os(setting.name).is_none() {
+            set_variable(setting.name, setting.value);
+        }
+    }
+}
+
+fn set_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+    // SAFETY: we are in `MPI_Init`, where MPI libraries change the environment too, so no other
+    // thread of a correct program is reading it.
+    unsafe { env::set_var(name, value) };
+}
+
+/// Makes this process the rank, on its way into `MPI_Init`.
+pub fn join() {
+    if !has_joined() {
+        crate::takeover::at_mpi_init();
+    }
+    configure();
+    let (Some(Some(mpi)), Some(rank)) = (MPI.get(), link::rank()) else { return };
+    if JOINED.swap(true, Ordering::AcqRel) {
+        return;
+    }
+    let (placement, environment, descriptors) = match ask(Request::Join(launcher(mpi))) {
+        (Reply::Joined { placement, environment }, descriptors) => {
+            (placement, environment, descriptors)
+        }
+        (other, _) => agent_failed(format_args!("it answered {other:?}")),
+    };
+    for (name, value) in environment {
+        set_variable(name, value);
+    }
+    let mut descriptors = descriptors.into_iter();
+    let Some(shared_memory) = descriptors.next() else { agent_failed("it sent no shared memory") };
+    if let Some(socket) = descriptors.next() {
+        set_variable("PMI_FD", PMI1_SOCKET.get_or_init(|| socket).as_raw_fd().to_string());
+    }
+    let wiring = Wiring {
+        token: placement.token,
+        rank,
+        ranks: placement.ranks,
+        incarnation: placement.incarnation,
+        shares_cores: placement.shares_cores,
+        shared_memory,
+        exited: &[],
+    };
+    if let Err(error) = belay_fabric::join(wiring, snapshot::take) {
+        link::refuse(
+            Problem::new(format!("rank {rank} cannot map the job's shared memory: {error}"))
+                .hint("raise the limit on address space (`ulimit -v`), or use fewer ranks"),
+        );
+    }
+    snapshot::enable();
+    if mpi.family == Family::Mpich
+        && let Some(code) = symbols::next(c"PMPI_Comm_rank").and_then(symbols::segment_of)
+    {
+        yielding::divert(code);
+    }
+}
+
+fn launcher(mpi: &Mpi) -> Launcher {
+    let client = mpi.library.pmix_client.as_ref().filter(|_| mpi.family != Family::Mpich);
+    let Some(client) = client else { return Launcher::Pmi1 };
+    // This also keeps Open MPI 4 from unloading PMIx, whose thread we leave running to the end.
+    let library = symbols::load(client, c"PMIx_server_init").and_then(symbols::file_of);
+    match library.and_then(|path| path.canonicalize().ok()) {
+        Some(library) => Launcher::Pmix { library },
+        None => link::refuse(
+            Problem::new(format!("cannot load the PMIx library of {}", mpi.library))
+                .hint(format!("`ldd {}` shows what is missing", client.display())),
+        ),
+    }
+}
+
+/// Cuts the rank off from its launcher and lets snapshots begin, on its way out of `MPI_Init`.
+pub fn initialised() {
+    let Some(Some(mpi)) = MPI.get() else { return };
+    if LEFT_INIT.swap(true, Ordering::AcqRel) {
+        return;
+    }
+    if !belay_fabric::is_in_use() {
+        link::refuse(Problem::new(format!("{} did not load Belay's provider", mpi.library)).hint(
+            "keep FI_PROVIDER_PATH as `belay run` sets it; FI_LOG_LEVEL=info shows the cause",
+        ));
+    }
+    // SAFETY: `MPI_Init` has succeeded.
+    let handles = unsafe { Initialised::new(mpi.family) };
+    handles.settle_attributes();
+    handles.at_finalize(finalising);
+    if let Some(socket) = PMI1_SOCKET.get() {
+        // If the agent has gone, the request below says so.
+        let _ = rustix::io::write(socket, PMI1_INITIALISED.as_bytes());
+    }
+    ask(Request::Initialised);
+}
+
+/// Takes the place of the launcher's barrier. A rank can be saved while it waits here for the
+/// others, but not once its MPI is coming apart.
+fn finalising() {
+    let Some(Some(mpi)) = MPI.get() else { return };
+    // SAFETY: MPI still works in this callback.
+    unsafe { Initialised::new(mpi.family) }.barrier();
+    let forbidden = snapshot::forbid("it is in MPI_Finalize");
+    if let Ok(mut finalising) = FINALISING.lock() {
+        *finalising = Some(forbidden);
+    }
+}
+
+pub fn finalised() {
+    if let Some(_forbidden) = FINALISING.lock().ok().and_then(|mut finalising| finalising.take()) {
+        ask(Request::Finalised);
+    }
+}
+
+/// Ends the whole job with `code`.
+pub fn abort(code: i32) -> ! {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        static stderr: *mut libc::FILE;
+    }
+    // SAFETY: these are the C library's own streams.
+    unsafe {
+        libc::fflush(stdout);
+        libc::fflush(stderr);
+    }
+    // It returns only if the agent has gone.
+    let _ = link::ask(Request::Abort { code });
+    // SAFETY: ends the process without running any of its code.
+    unsafe { libc::_exit(code) }
+}
+
+fn ask(request: Request) -> (Reply, Vec<OwnedFd>) {
+    link::ask(request).unwrap_or_else(|error| agent_failed(error))
+}
+
+fn agent_failed(cause: impl std::fmt::Display) -> ! {
+    link::refuse(
+        Problem::new(format!("a rank cannot talk to its agent: {cause}"))
+            .hint("start MPI programs directly under `belay run`, as the same user"),
+    )
+}

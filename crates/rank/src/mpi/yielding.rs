@@ -1,0 +1,30 @@
+//! MPICH 5 calls `sched_yield` on every turn of its wait loop, which multiplies the latency of a
+//! short message by six. The provider knows better when to give up the processor.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+static MPI_CODE: OnceLock<Range<usize>> = OnceLock::new();
+
+/// Sends to the provider those calls of `sched_yield` that come from `code`.
+pub fn divert(code: Range<usize>) {
+    MPI_CODE.get_or_init(|| code);
+}
+
+/// Passes its return address on as an argument.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+extern "C" fn sched_yield() -> c_int {
+    std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym yield_for)
+}
+
+extern "C" fn yield_for(caller: usize) -> c_int {
+    if MPI_CODE.get().is_some_and(|code| code.contains(&caller)) {
+        belay_fabric::yield_processor();
+    } else {
+        rustix::thread::sched_yield();
+    }
+    0
+}
