@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -13,15 +12,15 @@ use object::{LittleEndian as LE, ReadCache, elf};
 
 type Header = elf::FileHeader64<LE>;
 
+#[cfg(target_arch = "x86_64")]
+pub const MACHINE: elf::Machine = elf::EM_X86_64;
+
 /// A 64-bit ELF file for this processor.
 pub struct Elf {
     file: File,
     /// The dynamic loader; a static program and a library have none.
     pub interpreter: Option<PathBuf>,
     pub needed: Vec<String>,
-    /// Searched before `LD_LIBRARY_PATH`.
-    pub rpath: Vec<PathBuf>,
-    /// Searched after `LD_LIBRARY_PATH`.
     pub runpath: Vec<PathBuf>,
     /// Each dynamic symbol, with its offset in the file if it is defined here.
     symbols: HashMap<Vec<u8>, Option<u64>>,
@@ -33,7 +32,7 @@ impl Elf {
         let file = File::open(path).ok()?;
         let data = &ReadCache::new(file.try_clone().ok()?);
         let header = Header::parse(data).ok()?;
-        if header.e_machine(LE) != elf::EM_X86_64 {
+        if header.e_machine(LE) != MACHINE {
             return None;
         }
         let mut segments = header.program_headers(LE, data).ok()?.iter();
@@ -42,7 +41,6 @@ impl Elf {
             file,
             interpreter: interpreter.map(|name| OsStr::from_bytes(name).into()),
             needed: Vec::new(),
-            rpath: Vec::new(),
             runpath: Vec::new(),
             symbols: HashMap::new(),
         };
@@ -50,16 +48,13 @@ impl Elf {
         let sections = header.sections(LE, data).ok()?;
         let Some((entries, names)) = sections.dynamic(LE, data).ok()? else { return Some(this) };
         let names = sections.section(names).ok()?.data(LE, data).ok()?;
-        let name_at = |offset: u64| {
-            names.get(usize::try_from(offset).ok()?..)?.split(|&byte| byte == 0).next()
-        };
+        let name_at = |offset| name_in(names, offset);
         let origin = path.canonicalize().ok()?.parent()?.to_string_lossy().into_owned();
         for entry in entries {
             let text = || name_at(entry.d_val(LE)).map(String::from_utf8_lossy);
             match entry.d_tag(LE) {
                 elf::DT_NEEDED => this.needed.push(text()?.into_owned()),
-                elf::DT_RPATH => this.rpath = directories(&text()?, &origin),
-                elf::DT_RUNPATH => this.runpath = directories(&text()?, &origin),
+                elf::DT_RPATH | elf::DT_RUNPATH => this.runpath = directories(&text()?, &origin),
                 _ => {}
             }
         }
@@ -82,6 +77,19 @@ impl Elf {
         matches!(self.symbols.get(symbol.as_bytes()), Some(None))
     }
 
+    /// Whether it defines `symbol`, exported or not, as far as stripping has left a trace of that.
+    pub fn contains(&self, symbol: &str) -> bool {
+        let in_full_table = || {
+            let data = &ReadCache::new(self.file.try_clone().ok()?);
+            let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
+            let table = sections.symbols(LE, data, elf::SHT_SYMTAB).ok()?;
+            let names = sections.section(table.string_section()).ok()?.data(LE, data).ok()?;
+            let mut defined = table.iter().filter(|entry| !entry.is_undefined(LE));
+            Some(defined.any(|entry| name_in(names, entry.st_name(LE).into()) == Some(symbol.as_bytes())))
+        };
+        self.exports(symbol) || in_full_table() == Some(true)
+    }
+
     /// Whether it needs some version of `library`, given as `libfabric.so`.
     pub fn needs(&self, library: &str) -> bool {
         self.needed.iter().any(|name| name.starts_with(library))
@@ -95,11 +103,8 @@ impl Elf {
     }
 }
 
-/// Whether the file at `path` begins like an ELF file, for whatever processor.
-pub fn has_magic(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == elf::ELFMAG
+fn name_in(names: &[u8], offset: u64) -> Option<&[u8]> {
+    names.get(usize::try_from(offset).ok()?..)?.split(|&byte| byte == 0).next()
 }
 
 fn directories(list: &str, origin: &str) -> Vec<PathBuf> {
