@@ -79,14 +79,17 @@ impl Elf {
 
     /// Whether it defines `symbol`, exported or not, as far as stripping has left a trace of that.
     pub fn contains(&self, symbol: &str) -> bool {
-        let in_full_table = || {
-            let data = &ReadCache::new(self.file.try_clone().ok()?);
-            let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
-            let table = sections.symbols(LE, data, elf::SHT_SYMTAB).ok()?;
-            let names = sections.section(table.string_section()).ok()?.data(LE, data).ok()?;
-            let mut defined = table.iter().filter(|entry| !entry.is_undefined(LE));
-            Some(defined.any(|entry| name_in(names, entry.st_name(LE).into()) == Some(symbol.as_bytes())))
-        };
+        let in_full_table =
+            || {
+                let data = &ReadCache::new(self.file.try_clone().ok()?);
+                let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
+                let table = sections.symbols(LE, data, elf::SHT_SYMTAB).ok()?;
+                let names = sections.section(table.string_section()).ok()?.data(LE, data).ok()?;
+                let mut defined = table.iter().filter(|entry| !entry.is_undefined(LE));
+                Some(defined.any(|entry| {
+                    name_in(names, entry.st_name(LE).into()) == Some(symbol.as_bytes())
+                }))
+            };
         self.exports(symbol) || in_full_table() == Some(true)
     }
 

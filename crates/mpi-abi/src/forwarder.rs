@@ -74,6 +74,12 @@ pub fn forwarder(target: &Path) -> Vec<u8> {
     ]
     .map(|(tag, value)| Dyn64 { d_tag: I64::new(LE, tag), d_val: U64::new(LE, value) });
     let symbol = Sym64::<LE>::default();
-    [bytes_of(&header), bytes_of_slice(&segments), bytes_of_slice(&dynamic), bytes_of(&symbol), &names]
-        .concat()
+    [
+        bytes_of(&header),
+        bytes_of_slice(&segments),
+        bytes_of_slice(&dynamic),
+        bytes_of(&symbol),
+        &names,
+    ]
+    .concat()
 }

@@ -54,7 +54,10 @@ fn library_directories(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     LIBRARY_DIRECTORIES.map(|directory| prefix.join(directory)).into_iter()
 }
 
-fn libraries_in(directories: Vec<PathBuf>, names: &[&str]) -> impl Iterator<Item = Library> + use<> {
+fn libraries_in(
+    directories: Vec<PathBuf>,
+    names: &[&str],
+) -> impl Iterator<Item = Library> + use<> {
     let mut files = Vec::new();
     for directory in directories {
         for file in names.iter().filter_map(|name| directory.join(name).canonicalize().ok()) {

@@ -50,7 +50,8 @@ pub fn plan_launch(
         Problem::new("no program was named").hint("write `belay run -n N -- PROGRAM`")
     })?;
     let program = Program::find(word, surroundings)?;
-    let chosen = substitute.map(|prefix| chosen_mpi(&working_directory.join(prefix))).transpose()?;
+    let chosen =
+        substitute.map(|prefix| chosen_mpi(&working_directory.join(prefix))).transpose()?;
     let planner = Planner { surroundings, chosen, links_directory };
     match program {
         Program::Script => planner.unseen(),

@@ -67,12 +67,12 @@ impl Program {
         }
         let path = locate(word, surroundings)?;
         let mut start = Vec::new();
-        File::open(&path).and_then(|file| file.take(SHEBANG_BYTES).read_to_end(&mut start)).map_err(
-            |error| {
+        File::open(&path)
+            .and_then(|file| file.take(SHEBANG_BYTES).read_to_end(&mut start))
+            .map_err(|error| {
                 Problem::new(format!("cannot read `{name}`: {error}"))
                     .hint(format!("a checkpoint needs to; run `chmod +r {}`", path.display()))
-            },
-        )?;
+            })?;
         if let Some(line) = start.strip_prefix(b"#!") {
             return check_interpreter(&name, line, surroundings).map(|()| Self::Script);
         }
@@ -119,7 +119,8 @@ fn locate(word: &OsStr, surroundings: Surroundings<'_>) -> Result<PathBuf, Probl
             directories = vec!["/bin".into(), "/usr/bin".into()];
         }
         let candidates = || directories.iter().map(|directory| directory.join(word));
-        let found = candidates().find(runnable).or_else(|| candidates().find(|path| path.is_file()));
+        let found =
+            candidates().find(runnable).or_else(|| candidates().find(|path| path.is_file()));
         found.ok_or_else(|| {
             Problem::new(format!("the program `{name}` was not found on PATH")).hint(
                 if here.is_file() {
@@ -167,8 +168,10 @@ fn check_interpreter(
     };
     missing.map_or(Ok(()), |missing| {
         let missing = missing.display();
-        Err(Problem::new(format!("the interpreter `{missing}` of the script `{script}` is missing"))
-            .hint("install it, or correct the script's first line"))
+        Err(Problem::new(format!(
+            "the interpreter `{missing}` of the script `{script}` is missing"
+        ))
+        .hint("install it, or correct the script's first line"))
     })
 }
 
@@ -180,7 +183,8 @@ impl Binary {
         changes: &[(OsString, OsString)],
     ) -> Result<Libraries, Problem> {
         let Self { name, loader, .. } = self;
-        let is_glibc = loader.file_name().is_some_and(|file| file.as_bytes().starts_with(b"ld-linux"));
+        let is_glibc =
+            loader.file_name().is_some_and(|file| file.as_bytes().starts_with(b"ld-linux"));
         if !is_glibc {
             return Err(Problem::new(format!("`{name}` is loaded by {}", loader.display()))
                 .hint("Belay needs glibc; build the program against it"));

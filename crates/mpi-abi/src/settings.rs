@@ -101,23 +101,17 @@ fn expand(&(purpose, _, variables): &Group) -> impl Iterator<Item = Setting> {
     variables.iter().map(move |&(name, value)| Setting { name, value, purpose })
 }
 
-/// Whether an inherited variable would lead the MPI to another launcher, or around a setting.
+/// Variables that show a process to be the child of Open MPI 4's, 5's or MPICH's own launcher.
+pub const LAUNCHER_MARKS: [&str; 3] = ["OMPI_MCA_orte_hnp_uri", "PRTE_LAUNCHED", "HYDI_CONTROL_FD"];
+
+/// Whether an inherited variable would lead the MPI to Slurm's PMI, or around a setting.
 pub fn misleads(name: &str) -> bool {
-    const PREFIXES: [&str; 6] = [
-        "PMI_",
-        "PMIX_",
-        "OMPI_MCA_orte_hnp",
-        "OMPI_MCA_orte_local_daemon",
-        "OMPI_MCA_ess",
-        "PRTE_",
-    ];
-    const NAMES: [&str; 4] = [
-        "OMPI_MCA_orte_launch",
+    const NAMES: [&str; 3] = [
         "OMPI_MCA_mtl_ofi_provider_exclude",
         "OMPI_MCA_opal_common_ofi_provider_exclude",
         "MPIR_CVAR_OFI_USE_PROVIDER",
     ];
-    // These two only say where PMIx is installed.
-    let locates_pmix = name.starts_with("PMIX_INSTALL_") || name == "PMIX_PREFIX";
-    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !locates_pmix
+    let is_pmi = name.starts_with("PMI_") || name.starts_with("PMIX_");
+    let only_locates_pmix = name.starts_with("PMIX_INSTALL_") || name == "PMIX_PREFIX";
+    NAMES.contains(&name) || (is_pmi && !only_locates_pmix)
 }

@@ -49,9 +49,20 @@ pub fn configure() {
             )
         });
         let family = library.protectable().unwrap_or_else(|problem| link::refuse(problem));
+        refuse_inner_launcher();
         apply_settings(family);
         Some(Mpi { library, family })
     });
+}
+
+/// Every process that an `mpirun` inside the job starts would claim to be the same rank.
+fn refuse_inner_launcher() {
+    if settings::LAUNCHER_MARKS.iter().any(|name| env::var_os(name).is_some()) {
+        link::refuse(
+            Problem::new("the program was started through `mpirun` or `mpiexec`")
+                .hint("`belay run` takes the launcher's place: have the script start it directly"),
+        );
+    }
 }
 
 fn apply_settings(family: Family) {
