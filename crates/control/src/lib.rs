@@ -7,6 +7,7 @@
 pub mod layout;
 pub mod node;
 pub mod packet;
+pub mod parked;
 mod problem;
 pub mod rank;
 pub mod stream;

@@ -18,6 +18,9 @@ pub const RESTORING_VARIABLE: &str = "BELAY_RESTORING";
 /// The real-time signal that asks for a snapshot: `SIGRTMAX - 1`.
 pub const SNAPSHOT_SIGNAL: i32 = 63;
 
+/// Sent with [`SNAPSHOT_SIGNAL`] in place of an epoch, it asks for [`Request::Stack`].
+pub const STACK_WANTED: Epoch = Epoch::MAX;
+
 /// The second packet on a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Call {
@@ -55,11 +58,20 @@ pub enum Request {
     Takeover { certain: bool },
     /// The rank is parked for a snapshot.
     Parked { epoch: Epoch },
+    /// The rank has passed the epoch without a snapshot. A packet with the reason follows.
+    NotParked { epoch: Epoch },
+    /// The rank is back. Answered by a [`Placement`] with the node's shared memory, then by each
+    /// rank that has exited as an `Option<Rank>`, then by `None`.
+    Restored,
+    /// A packet with the caller's return addresses follows, innermost first.
+    Stack,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
+    /// [`crate::parked::TakeoverStep`]s follow.
+    TakeOver,
     Journal {
         directory: PathBuf,
     },

@@ -9,6 +9,7 @@ use belay_control::rank::{AGENT_VARIABLE, Call, RANK_VARIABLE, Reply, Request, S
 use belay_control::{Problem, Rank, packet};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Signal;
 
 /// Holds any request, and fits on a small thread's stack.
 const REQUEST_BYTES: usize = 6 << 10;
@@ -75,4 +76,11 @@ pub fn refuse(problem: Problem) -> ! {
     }
     // SAFETY: ends the process without running any of its code.
     unsafe { libc::_exit(1) }
+}
+
+/// Ends a process that is in no state to say why. The agent takes it for any other death.
+pub fn die() -> ! {
+    loop {
+        let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
+    }
 }

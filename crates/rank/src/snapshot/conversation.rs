@@ -1,0 +1,134 @@
+//! The parked rank's side of its talk with the agent, which does all the planning.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use belay_control::parked::{BATCH, Instruction, Introduction, MESSAGE_BYTES, Piece};
+use belay_control::rank::{Placement, Request};
+use belay_control::{Epoch, Rank, packet};
+use belay_fabric::Wiring;
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::parking;
+use crate::raw::Table;
+use crate::{clocks, link, x86_64};
+
+/// The staging area stays mapped between snapshots: mapping it costs more than filling it.
+static STAGING_IDENTITY: AtomicU64 = AtomicU64::new(0);
+static STAGING_ADDRESS: AtomicUsize = AtomicUsize::new(0);
+static STAGING_LENGTH: AtomicUsize = AtomicUsize::new(0);
+
+static EXITED: Table<Rank> = Table::new();
+
+/// Tells the agent that this epoch has no snapshot.
+pub fn decline(epoch: Epoch, reason: &str) {
+    // Without an agent nobody is waiting.
+    let _ = link::call(Request::NotParked { epoch })
+        .and_then(|agent| packet::send(&agent, &mut [0; MESSAGE_BYTES], &reason, &[]));
+}
+
+/// Follows the agent's instructions until it lets the rank go on, or hangs up.
+pub fn be_imaged(epoch: Epoch, started: i64) {
+    // The agent notices a broken conversation itself, and the rank is unharmed by one.
+    let _ = converse(epoch, started);
+}
+
+fn converse(epoch: Epoch, started: i64) -> io::Result<()> {
+    let agent = link::call(Request::Parked { epoch })?;
+    let mut buffer = [0; MESSAGE_BYTES];
+    let introduction = Introduction {
+        entry: (parking::revive as *const ()).addr() as u64,
+        // SAFETY: asking for break zero changes nothing and returns the present one.
+        heap_break: unsafe { x86_64::syscall(libc::SYS_brk, [0]) } as u64,
+        connection: agent.as_raw_fd(),
+        parking_nanoseconds: (clocks::real(libc::CLOCK_MONOTONIC) - started) as u64,
+    };
+    packet::send(&agent, &mut buffer, &introduction, &[])?;
+    loop {
+        let mut attached = None;
+        match packet::receive(&agent, &mut buffer, |descriptor| attached = Some(descriptor))? {
+            Instruction::Lend(numbers) => {
+                let count = numbers.iter().flatten().count();
+                // SAFETY: the agent has seen these open, and no thread runs that could close one.
+                let lent: [_; BATCH] =
+                    numbers.map(|number| unsafe { BorrowedFd::borrow_raw(number.unwrap_or(0)) });
+                packet::send(&agent, &mut buffer, &true, &lent[..count])?;
+            }
+            Instruction::Map { identity, length } => {
+                let is_mapped = attached.is_some_and(|area| map(&area, identity, length).is_ok());
+                packet::send(&agent, &mut buffer, &is_mapped, &[])?;
+            }
+            Instruction::Copy(pieces) => pieces.iter().try_for_each(copy)?,
+            Instruction::Confirm => packet::send(&agent, &mut buffer, &true, &[])?,
+            Instruction::Resume => return Ok(()),
+        }
+    }
+}
+
+fn size(bytes: u64) -> rustix::io::Result<usize> {
+    usize::try_from(bytes).map_err(|_| Errno::RANGE)
+}
+
+fn map(area: &OwnedFd, identity: u64, length: u64) -> rustix::io::Result<()> {
+    let length = size(length)?;
+    if (STAGING_IDENTITY.load(Relaxed), STAGING_LENGTH.load(Relaxed)) == (identity, length) {
+        return Ok(());
+    }
+    // SAFETY: only `copy` uses the old mapping or the new one.
+    unsafe {
+        if let old_length @ 1.. = STAGING_LENGTH.swap(0, Relaxed) {
+            mm::munmap(STAGING_ADDRESS.load(Relaxed) as _, old_length)?;
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let address = mm::mmap(null_mut(), length, access, MapFlags::SHARED, area, 0)?;
+        STAGING_ADDRESS.store(address.addr(), Relaxed);
+        STAGING_LENGTH.store(length, Relaxed);
+        STAGING_IDENTITY.store(identity, Relaxed);
+        mm::madvise(address, length, Advice::LinuxDontFork)?;
+        mm::madvise(address, length, Advice::LinuxDontDump)
+    }
+}
+
+fn copy(piece: &Piece) -> rustix::io::Result<()> {
+    let (offset, length) = (size(piece.offset)?, size(piece.length)?);
+    if offset + length > STAGING_LENGTH.load(Relaxed) {
+        return Err(Errno::RANGE);
+    }
+    if length > 0 {
+        let to = STAGING_ADDRESS.load(Relaxed) + offset;
+        // SAFETY: the agent names only readable pages, and the target was just checked.
+        unsafe { x86_64::copy_pages(size(piece.address)?, to, length) };
+    }
+    Ok(())
+}
+
+/// Tells the agent that the rank is restored, and learns its place in the new incarnation.
+pub fn rejoin() -> Wiring<'static> {
+    STAGING_LENGTH.store(0, Relaxed);
+    ask_for_wiring().unwrap_or_else(|_| link::die())
+}
+
+fn ask_for_wiring() -> io::Result<Wiring<'static>> {
+    let agent = link::call(Request::Restored)?;
+    let (mut buffer, mut shared_memory) = ([0; MESSAGE_BYTES], None);
+    let placement: Placement =
+        packet::receive(&agent, &mut buffer, |descriptor| shared_memory = Some(descriptor))?;
+    EXITED.clear();
+    while let Some(rank) = packet::receive(&agent, &mut buffer, drop)? {
+        EXITED.push(rank).then_some(()).ok_or(Errno::NOMEM)?;
+    }
+    Ok(Wiring {
+        token: placement.token,
+        rank: link::rank().ok_or(Errno::NOTCONN)?,
+        ranks: placement.ranks,
+        incarnation: placement.incarnation,
+        shares_cores: placement.shares_cores,
+        shared_memory: shared_memory.ok_or(Errno::BADF)?,
+        // SAFETY: the table changes only at the next restore, which replaces this wiring.
+        exited: unsafe { EXITED.as_slice() },
+    })
+}
