@@ -34,7 +34,10 @@ pub enum Instruction {
     /// Send these descriptors, with `true`.
     Lend([Option<i32>; BATCH]),
     /// Map the attached staging area, unless it is the one already mapped. Answer whether it is.
-    Map { identity: u64, length: u64 },
+    Map {
+        identity: u64,
+        length: u64,
+    },
     Copy([Piece; BATCH]),
     /// Answer `true` once the copies are made.
     Confirm,

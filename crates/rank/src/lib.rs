@@ -1,10 +1,18 @@
 //! The library that is preloaded into every process of a job.
 
+mod clocks;
 mod files;
+mod identity;
+mod interpose;
 mod link;
 mod mpi;
 mod patch;
+mod raw;
 mod snapshot;
+mod stack;
+mod takeover;
+mod thread;
+mod x86_64;
 
 use std::ffi::{c_char, c_int};
 
@@ -29,10 +37,11 @@ extern "C" fn start(_count: c_int, _arguments: *mut *mut c_char, environment: *m
     if link::find_agent().is_none() {
         return;
     }
+    takeover::at_start();
     // SAFETY: there is one thread.
-    if let Err(error) = unsafe { files::install() } {
+    if let Err(error) = unsafe { files::install().and_then(|()| interpose::install()) } {
         link::refuse(
-            Problem::new(format!("cannot intercept the C library's file calls: {error}"))
+            Problem::new(format!("cannot intercept the C library's calls: {error}"))
                 .hint("ask the administrator whether SELinux forbids `execmod`"),
         );
     }

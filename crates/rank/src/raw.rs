@@ -63,7 +63,8 @@ impl<T: Copy> Table<T> {
             let access = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: a new mapping, removed again only if it was never shared.
             unsafe {
-                let new = mmap_anonymous(null_mut(), Self::BYTES, access, MapFlags::PRIVATE).ok()?;
+                let new =
+                    mmap_anonymous(null_mut(), Self::BYTES, access, MapFlags::PRIVATE).ok()?;
                 if self.items.compare_exchange(null_mut(), new.cast(), AcqRel, Acquire).is_err() {
                     munmap(new, Self::BYTES).ok()?;
                 }

@@ -43,7 +43,7 @@ pub unsafe fn install() -> io::Result<()> {
 
 unsafe extern "C" fn with_real_id<const CALL: c_long>(id: pid_t, a: usize, b: usize) -> c_int {
     // A restore between the two steps would make the real id stale.
-    let _delay = snapshot::delay();
+    let _mask = snapshot::block_all();
     // SAFETY: the caller's arguments, for the same call.
     with_errno(unsafe { syscall(CALL, [real(id) as usize, a, b]) })
 }
@@ -91,7 +91,7 @@ extern "C" fn gettid() -> pid_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigqueue(pid: pid_t, signal: c_int, value: sigval) -> c_int {
-    let _delay = snapshot::delay();
+    let _mask = snapshot::block_all();
     // SAFETY: the caller's arguments.
     unsafe { next!(sigqueue: fn(pid_t, c_int, sigval) -> c_int)(real(pid), signal, value) }
 }

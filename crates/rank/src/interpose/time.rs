@@ -13,16 +13,20 @@ const TICK_NANOSECONDS: i64 = SECOND / 100;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_int {
-    // The reading and its offset must come from the same process. The vdso's data may also have
-    // been replaced under a thread that was parked inside it.
-    let _delay = snapshot::delay();
-    // SAFETY: the caller's arguments; the time is valid if the call succeeded.
-    unsafe {
-        let result = next!(clock_gettime: fn(clockid_t, *mut timespec) -> c_int)(clock, time);
-        if let (0, offset @ 1..) = (result, clocks::offset(clock)) {
-            *time = clocks::timespec_of(clocks::nanoseconds(&*time) + offset);
+    loop {
+        let generation = snapshot::generation();
+        // SAFETY: the caller's arguments; the time is valid if the call succeeded.
+        let result = unsafe {
+            let result = next!(clock_gettime: fn(clockid_t, *mut timespec) -> c_int)(clock, time);
+            if let (0, offset @ 1..) = (result, clocks::offset(clock)) {
+                *time = clocks::timespec_of(clocks::nanoseconds(&*time) + offset);
+            }
+            result
+        };
+        // The reading and its offset must come from the same process.
+        if generation == snapshot::generation() {
+            return result;
         }
-        result
     }
 }
 

@@ -13,7 +13,7 @@ mod timers;
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use belay_control::Epoch;
 use belay_control::rank::{SNAPSHOT_SIGNAL, STACK_WANTED};
@@ -27,7 +27,7 @@ use crate::{clocks, files, stack, thread};
 
 /// The newest epoch that the agent has asked for.
 static WANTED: AtomicU32 = AtomicU32::new(0);
-static RESTORED: AtomicBool = AtomicBool::new(false);
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 static BANS: AtomicU32 = AtomicU32::new(0);
 /// The reason given for the outermost ban.
 static BAN_REASON: Table<Option<&'static str>> = Table::new();
@@ -75,8 +75,13 @@ impl Drop for Ban {
     }
 }
 
+/// How many restores this process has come through.
+pub fn generation() -> u32 {
+    GENERATION.load(SeqCst)
+}
+
 pub fn was_restored() -> bool {
-    RESTORED.load(Relaxed)
+    generation() > 0
 }
 
 /// Makes this process answer the agent's snapshot signal.
@@ -136,7 +141,7 @@ fn save(
     if !parked.suspend(|| conversation::be_imaged(epoch, started))? {
         return Ok(None);
     }
-    RESTORED.store(true, Relaxed);
+    GENERATION.fetch_add(1, SeqCst);
     files::forget_attachment();
     Ok(Some(conversation::rejoin()))
 }

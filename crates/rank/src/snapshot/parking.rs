@@ -143,8 +143,10 @@ pub fn park_others() -> Result<Parked, &'static str> {
             }
         }
         if clocks::real(libc::CLOCK_MONOTONIC) > give_up {
-            return Err("one of its threads does not stop: it is in a long file operation, or the \
-                        C library started it (for asynchronous I/O or a SIGEV_THREAD timer)");
+            return Err(
+                "one of its threads does not stop: it is in a long file operation, or the \
+                        C library started it (for asynchronous I/O or a SIGEV_THREAD timer)",
+            );
         }
     }
 }

@@ -145,8 +145,12 @@ fn take(owner: i32, eligible: impl Fn() -> u64) -> Taken {
         let no_time = clocks::timespec_of(0);
         // SAFETY: plain numbers, which the call then fills.
         let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
-        let arguments =
-            [(&raw const set).addr(), (&raw mut info).addr(), (&raw const no_time).addr(), SET_BYTES];
+        let arguments = [
+            (&raw const set).addr(),
+            (&raw mut info).addr(),
+            (&raw const no_time).addr(),
+            SET_BYTES,
+        ];
         // SAFETY: the three pointers are to values of the types that the call expects.
         if unsafe { syscall(libc::SYS_rt_sigtimedwait, arguments) } < 0 {
             break;

@@ -113,7 +113,10 @@ fn recreate(timer: &PosixTimer) {
             if syscall(libc::SYS_timer_create, create) < 0 {
                 return;
             } else if id == timer.id {
-                syscall(libc::SYS_timer_settime, [id as usize, 0, timer.setting.as_ptr().addr(), 0]);
+                syscall(
+                    libc::SYS_timer_settime,
+                    [id as usize, 0, timer.setting.as_ptr().addr(), 0],
+                );
             } else {
                 syscall(libc::SYS_timer_delete, [id as usize]);
             }
