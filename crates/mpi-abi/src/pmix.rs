@@ -44,7 +44,6 @@ keys! {
     NODE_RANK = c"pmix.nrank",
     NSDIR = c"pmix.nsdir",
     OPTIONAL = c"pmix.optional",
-    PACKAGE_RANK = c"pmix.pkgrank",
     PROCDIR = c"pmix.pdir",
     PROC_INFO_ARRAY = c"pmix.pdata",
     RANK = c"pmix.rank",

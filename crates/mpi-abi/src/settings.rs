@@ -40,7 +40,7 @@ const TABLE: &[Group] = &[
             ("OMPI_MCA_opal_common_ofi_provider_include", "belay"),
             ("OMPI_MCA_btl", "self"),
             // Debian's configuration excludes `pt2pt`, which makes windows out of messages.
-            ("OMPI_MCA_osc", "^ucx"),
+            ("OMPI_MCA_osc", "^ucx,rdma"),
         ],
     ),
     (Purpose::Provider, &[OpenMpi4], &[("OMPI_MCA_mtl_ofi_provider_include", "belay")]),

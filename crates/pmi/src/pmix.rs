@@ -115,7 +115,6 @@ impl Server {
                 Info::new(key::APPNUM, Value::number(0)),
                 Info::new(key::LOCAL_RANK, Value::short(0)),
                 Info::new(key::NODE_RANK, Value::short(0)),
-                Info::new(key::PACKAGE_RANK, Value::short(0)),
                 Info::new(key::PROCDIR, Value::string(&scratch)),
             ]
         };

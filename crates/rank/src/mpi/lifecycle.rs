@@ -27,7 +27,7 @@ static JOINED: AtomicBool = AtomicBool::new(false);
 static LEFT_INIT: AtomicBool = AtomicBool::new(false);
 /// MPICH uses it by its number, and never closes it.
 static PMI1_SOCKET: OnceLock<OwnedFd> = OnceLock::new();
-static FINALISING: Mutex<Option<snapshot::Forbidden>> = Mutex::new(None);
+static FINALISING: Mutex<Option<snapshot::Ban>> = Mutex::new(None);
 
 /// Whether this process is a rank that has entered `MPI_Init`.
 pub fn has_joined() -> bool {
@@ -174,14 +174,14 @@ fn finalising() {
     let Some(Some(mpi)) = MPI.get() else { return };
     // SAFETY: MPI still works in this callback.
     unsafe { Initialised::new(mpi.family) }.barrier();
-    let forbidden = snapshot::forbid("it is in MPI_Finalize");
+    let ban = snapshot::forbid("it is in MPI_Finalize");
     if let Ok(mut finalising) = FINALISING.lock() {
-        *finalising = Some(forbidden);
+        *finalising = Some(ban);
     }
 }
 
 pub fn finalised() {
-    if let Some(_forbidden) = FINALISING.lock().ok().and_then(|mut finalising| finalising.take()) {
+    if let Some(_ban) = FINALISING.lock().ok().and_then(|mut finalising| finalising.take()) {
         ask(Request::Finalised);
     }
 }
