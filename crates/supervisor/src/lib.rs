@@ -1,1 +1,34 @@
-//! Decides when a job checkpoints, commits and rolls back.
+//! Runs a job: decides when it checkpoints, commits and rolls back, and keeps its directory.
+//!
+//! `machine` decides, without I/O; `driver` connects it to the agent, the disk and the terminal.
+
+#![deny(unsafe_code)]
+
+mod agent;
+mod cores;
+mod directory;
+mod driver;
+mod input;
+mod inspect;
+mod machine;
+mod output;
+mod payload;
+mod process;
+mod remote;
+mod signals;
+mod space;
+mod start;
+mod words;
+
+pub use directory::JobDirectory;
+pub use directory::history::{CheckpointEntry, RecoveryEntry};
+pub use directory::records::RankStatus;
+pub use inspect::{Cleaned, Report, Status, clean, report, status};
+pub use machine::{Every, Request, State};
+pub use payload::Payload;
+pub use remote::ask;
+pub use start::{Options, resume, run};
+pub use words::Bytes;
+
+/// The exit code of a job that stopped with a checkpoint: `EX_TEMPFAIL`.
+pub const EXIT_STOPPED: u8 = 75;

@@ -1,0 +1,111 @@
+//! From the machine's last decision to the supervisor's exit code.
+
+use std::time::{Duration, Instant};
+
+use super::{Driver, Mail, Message, Parts};
+use crate::directory::records::{RankStatus, StatusRecord};
+use crate::machine::{Ending, State};
+use crate::output::Console;
+use crate::{EXIT_STOPPED, process};
+
+/// How long a dismissed agent may take to clean up; then it is killed.
+const AGENT_EXIT_LIMIT: Duration = Duration::from_secs(10);
+/// How long a slow reader of the output may hold up those who wait for the job to end.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Driver {
+    pub(super) fn finish(mut self, ending: &Ending) -> u8 {
+        self.dismiss_agent();
+        self.parts.output.flush_all();
+        self.parts.store.finish_deleting();
+        let (state, code, reason) = self.announce(ending);
+        self.drain_briefly();
+        let host = process::host_name();
+        let ranks = (0..self.parts.job.ranks).map(|rank| RankStatus { rank, pid: None, host: host.clone() });
+        let (ranks, exit_code) = (ranks.collect(), Some(code));
+        self.publish(StatusRecord { state, ranks, exit_code, reason, ..self.live_status() });
+        if state == State::Finished
+            && !self.parts.keep
+            && let Err(problem) = self.parts.directory.remove_recovery_data()
+        {
+            self.say(&problem.to_string());
+        }
+        self.parts.history.log(&format!("{state}, with exit code {code}"));
+
+        // Whoever asked for the stop may resume the job as soon as they have their answer.
+        let Parts { lock, mail, output, .. } = self.parts;
+        drop(lock);
+        self.answers.into_iter().for_each(|(caller, answer)| caller.answer(&answer));
+        if !matches!(ending, Ending::Signalled(_)) && !self.machine.is_terminating() {
+            drain_fully(&output.console, &mail);
+        }
+        code
+    }
+
+    fn dismiss_agent(&mut self) {
+        let Some(agent) = &mut self.agent else { return };
+        agent.dismiss();
+        let deadline = Instant::now() + AGENT_EXIT_LIMIT;
+        while let Some(message) = self.parts.mail.receive(deadline) {
+            match message {
+                Message::AgentGone => break,
+                message => self.on_message(message),
+            }
+        }
+        self.bury_agent();
+    }
+
+    fn drain_briefly(&mut self) {
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        // A writer posts its failure before it counts the piece as written.
+        loop {
+            let until = if self.parts.output.console.is_drained() { Instant::now() } else { deadline };
+            let Some(message) = self.parts.mail.receive(until) else { return };
+            self.on_message(message);
+        }
+    }
+
+    /// Tells the user how the job ended and how to go on. Gives the state, exit code and reason.
+    fn announce(&mut self, ending: &Ending) -> (State, u8, Option<String>) {
+        let epoch = self.machine.newest().epoch;
+        let resume = format!("go on with `belay resume {}`", self.parts.directory.name());
+        let byte = |code: i32| u8::try_from(code).unwrap_or(1);
+        match *ending {
+            Ending::Finished => (State::Finished, 0, None),
+            Ending::Stopped => {
+                self.say(&format!("stopped at checkpoint {epoch}; {resume}"));
+                (State::Stopped, EXIT_STOPPED, None)
+            }
+            Ending::Signalled(signal) => {
+                let reason = if signal == libc::SIGINT { "interrupted" } else { "terminated" };
+                if epoch == 0 {
+                    self.say(&format!("{reason} before the first checkpoint"));
+                    return (State::Failed, byte(128 + signal), Some(reason.to_owned()));
+                }
+                self.say(&format!("{reason}; checkpoint {epoch} is kept: {resume}"));
+                let code = if signal == libc::SIGINT { byte(128 + signal) } else { EXIT_STOPPED };
+                (State::Stopped, code, Some(reason.to_owned()))
+            }
+            Ending::Failed { code, ref problem } => {
+                self.say(&problem.to_string());
+                if epoch > 0 {
+                    let name = self.parts.directory.name();
+                    self.say(&format!(
+                        "checkpoint {epoch} is kept for `belay resume {name}`; `belay clean {name}` frees it"
+                    ));
+                }
+                (State::Failed, byte(code), Some(problem.cause.clone()))
+            }
+        }
+    }
+}
+
+/// Waits for a pager, say, to take the rest, unless a signal says not to.
+fn drain_fully(console: &Console, mail: &Mail) {
+    while !console.is_drained() {
+        let message = mail.receive(Instant::now() + DRAIN_PATIENCE);
+        if matches!(message, Some(Message::Signal(libc::SIGINT | libc::SIGTERM | libc::SIGHUP))) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The one queue through which the supervisor's threads reach its main loop.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Instant;
+
+use belay_control::node::{Event, Stream};
+
+use crate::machine::Request;
+use crate::remote::Caller;
+
+/// Senders wait beyond this, which bounds the output that is on its way.
+const CAPACITY: usize = 64;
+
+pub enum Message {
+    Agent(Event),
+    /// The agent's output has closed.
+    AgentGone,
+    Request(Caller, Request),
+    Signal(i32),
+    /// A piece of standard input; empty at its end.
+    Input(Vec<u8>),
+    /// The first failure to write to a stream.
+    OutputFailed(Stream, io::Error),
+    /// The console has caught up, wholly or enough to take more.
+    OutputDrained,
+}
+
+#[derive(Clone)]
+pub struct Inbox(SyncSender<Message>);
+
+impl Inbox {
+    /// Never from the main loop, which would wait for itself.
+    pub fn post(&self, message: Message) {
+        let _ = self.0.send(message);
+    }
+}
+
+pub struct Mail {
+    inbox: Inbox,
+    messages: Receiver<Message>,
+}
+
+impl Mail {
+    pub fn new() -> Self {
+        let (sender, messages) = mpsc::sync_channel(CAPACITY);
+        Self { inbox: Inbox(sender), messages }
+    }
+
+    pub fn inbox(&self) -> Inbox {
+        self.inbox.clone()
+    }
+
+    pub fn receive(&self, deadline: Instant) -> Option<Message> {
+        self.messages.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+    }
+}

@@ -1,0 +1,21 @@
+//! Turns the signals that a supervisor answers into messages.
+
+use std::{io, thread};
+
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+
+use crate::driver::{Inbox, Message};
+
+pub fn forward(inbox: Inbox) -> io::Result<()> {
+    // `nohup` ignores SIGHUP so that the job outlives its terminal.
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hangup))?;
+    thread::spawn(move || signals.forever().for_each(|signal| inbox.post(Message::Signal(signal))));
+    Ok(())
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let status = procfs::process::Process::myself().and_then(|process| process.status());
+    status.is_ok_and(|status| status.sigign & 1 << (signal - 1) != 0)
+}

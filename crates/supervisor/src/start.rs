@@ -1,0 +1,289 @@
+//! `belay run` and `belay resume`: every check and preparation before the first launch.
+
+use std::ffi::OsString;
+use std::path::{self, Path, PathBuf};
+use std::{env, io};
+
+use belay_control::Problem;
+use belay_control::node::{Job, Secret};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::agent::Reaper;
+use crate::directory::history::History;
+use crate::directory::lock::Lock;
+use crate::directory::records::{self, Durability, JobRecord, StatusRecord, Text};
+use crate::directory::store::{self, Store};
+use crate::directory::{HISTORY, JOB, JobDirectory, SHOWN, STATUS, remove};
+use crate::driver::{Driver, Mail, Parts};
+use crate::input::{InputFile, Spool};
+use crate::inspect::recorded_status;
+use crate::machine::{Counters, Every, Machine, Plan, State};
+use crate::output::{Console, Output};
+use crate::payload::Payload;
+use crate::words::cannot;
+use crate::{cores, remote, signals};
+
+/// The flags of `run` and `resume`. What is left out keeps its default, or the job's earlier value.
+#[derive(Default)]
+pub struct Options {
+    pub directory: Option<PathBuf>,
+    pub ranks: Option<u32>,
+    pub every: Option<Every>,
+    pub max_restarts: Option<u32>,
+    pub mpi_prefix: Option<PathBuf>,
+    pub keep: bool,
+    pub fresh: bool,
+    pub no_bind: bool,
+}
+
+/// Runs a new job to its end, and gives the exit code.
+pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result<u8, Problem> {
+    let (record, notices) = describe_job(command, options, payload)?;
+    let working_directory = PathBuf::from(record.working_directory.to_os());
+    let directory = JobDirectory::create(options.directory.as_deref(), &working_directory)?;
+    let lock = Lock::acquire(&directory)?;
+    if directory.file(JOB).exists() {
+        make_way(&directory, options.fresh)?;
+    }
+    let history = History::open(&directory)?;
+    write_record(&directory, &record, Durability::Cached)?;
+    let store = Store::create(&directory, record.token)?;
+    let counters = Counters::default();
+    Session { directory, lock, record, store, history, counters, notices }.supervise()
+}
+
+/// Takes a job on from its newest checkpoint, and gives the exit code.
+pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
+    let directory = JobDirectory::find(options.directory.as_deref())?;
+    let lock = Lock::acquire(&directory)?;
+    let mut record = directory.record()?;
+    let status = recorded_status(&directory);
+    if status.state == State::Finished {
+        return Err(Problem::new(format!("the job in {} has finished", directory.name()))
+            .hint("there is nothing to resume; `belay run` starts a new job"));
+    }
+    override_settings(&mut record, options)?;
+    restore_payload(&record, payload)?;
+    let (store, notices) = open_checkpoints(&directory, &record)?;
+    write_record(&directory, &record, Durability::Synced)?;
+    let counters = Counters {
+        last_epoch: store::present(&directory).into_iter().fold(status.last_epoch, u32::max),
+        incarnation: status.incarnation.max(store.last_incarnation()).max(1),
+        restarts: status.restarts,
+    };
+    let history = History::open(&directory)?;
+    Session { directory, lock, record, store, history, counters, notices }.supervise()
+}
+
+/// Also gives what the user should be told.
+fn describe_job(
+    command: &[OsString],
+    options: &Options,
+    payload: &Payload,
+) -> Result<(JobRecord, Vec<String>), Problem> {
+    let working_directory = env::current_dir().map_err(|error| {
+        Problem::new(format!("cannot find the working directory: {error}"))
+            .hint("change to a directory that exists")
+    })?;
+    let payload_directory = payload.extract()?;
+    let mpi_prefix = absolute_mpi_prefix(options);
+    let mut environment: Vec<_> = env::vars_os().collect();
+    let launch = belay_mpi_abi::plan_launch(
+        command,
+        &environment,
+        &working_directory,
+        mpi_prefix.as_deref(),
+        // Not in the job directory: that may move, and images name the libraries they mapped.
+        &payload_directory.with_file_name("mpi"),
+    )?;
+    environment.retain(|(name, _)| launch.environment.iter().all(|(other, _)| name != other));
+    environment.extend(launch.environment);
+    let record = JobRecord {
+        created: jiff::Timestamp::now(),
+        belay: env!("CARGO_PKG_VERSION").to_owned(),
+        payload: Text::new(payload_directory),
+        payload_hash: payload.hash.to_owned(),
+        token: u64::from_le_bytes(random()?),
+        secret: random::<{ size_of::<Secret>() }>()?,
+        ranks: options.ranks.unwrap_or_else(cores::available),
+        command: command.iter().map(Text::new).collect(),
+        working_directory: Text::new(working_directory),
+        environment: environment.iter().map(|(name, it)| (Text::new(name), Text::new(it))).collect(),
+        mpi_prefix: mpi_prefix.map(Text::new),
+        input_file: InputFile::of_standard_input(),
+        every: options.every.unwrap_or_default(),
+        max_restarts: options.max_restarts,
+        keep: options.keep,
+        bind: !options.no_bind,
+    };
+    Ok((record, launch.notice.into_iter().collect()))
+}
+
+fn absolute_mpi_prefix(options: &Options) -> Option<PathBuf> {
+    options.mpi_prefix.as_ref().map(|it| path::absolute(it).unwrap_or_else(|_| it.clone()))
+}
+
+fn random<const N: usize>() -> Result<[u8; N], Problem> {
+    let mut bytes = [0; N];
+    // Requests this small are never cut short.
+    getrandom(&mut bytes[..], GetRandomFlags::empty())
+        .map_err(|error| Problem::new(format!("cannot get random numbers: {error}")))?;
+    Ok(bytes)
+}
+
+/// Clears out the job that was in the directory before, unless that would lose work.
+fn make_way(directory: &JobDirectory, fresh: bool) -> Result<(), Problem> {
+    let unfinished = match recorded_status(directory).state {
+        State::Finished => false,
+        State::Failed => !store::present(directory).is_empty(),
+        _ => !store::present(directory).is_empty() || !store::committed(directory).is_empty(),
+    };
+    if unfinished && !fresh {
+        let name = directory.name();
+        return Err(Problem::new(format!("{name} holds an unfinished job")).hint(format!(
+            "go on with `belay resume {name}`, or add --fresh to discard it and start over"
+        )));
+    }
+    directory.remove_recovery_data()?;
+    let old = [STATUS, HISTORY].map(|name| directory.file(name));
+    old.iter().try_for_each(|path| remove(path).map_err(cannot("remove", path)))
+}
+
+fn write_record(
+    directory: &JobDirectory,
+    record: &JobRecord,
+    durability: Durability,
+) -> Result<(), Problem> {
+    let path = directory.file(JOB);
+    records::write(&path, record, durability).map_err(cannot("write", &path))
+}
+
+fn override_settings(record: &mut JobRecord, options: &Options) -> Result<(), Problem> {
+    if options.fresh {
+        return Err(Problem::new("--fresh would discard the job that is to be resumed")
+            .hint("to start over, use `belay run --fresh`"));
+    }
+    if options.ranks.is_some_and(|ranks| ranks != record.ranks) {
+        return Err(Problem::new(format!("the job has {} ranks, and that cannot change", record.ranks))
+            .hint("leave out -n"));
+    }
+    if absolute_mpi_prefix(options).is_some_and(|it| Some(Text::new(it)) != record.mpi_prefix) {
+        return Err(Problem::new("a job's MPI is part of its checkpoints, and cannot change")
+            .hint("leave out --mpi"));
+    }
+    record.every = options.every.unwrap_or(record.every);
+    record.max_restarts = options.max_restarts.or(record.max_restarts);
+    record.keep |= options.keep;
+    record.bind &= !options.no_bind;
+    Ok(())
+}
+
+/// The images hold the library's code and data, so only the same library at the same path will do.
+fn restore_payload(record: &JobRecord, payload: &Payload) -> Result<(), Problem> {
+    if record.payload_hash != payload.hash {
+        return Err(Problem::new(format!(
+            "the job was started by another build of Belay ({}, library {}); this is {}, library {}",
+            record.belay,
+            record.payload_hash,
+            env!("CARGO_PKG_VERSION"),
+            payload.hash
+        ))
+        .hint("resume it with the build that started it, or start over with `belay run --fresh`"));
+    }
+    let directory = PathBuf::from(record.payload.to_os());
+    let cache = directory.parent().unwrap_or(Path::new("/"));
+    payload.extract_into(cache).map(drop).map_err(|error| {
+        Problem::new(format!("cannot unpack Belay's library into {}: {error}", cache.display()))
+            .hint("the job's checkpoints need it at that path; make the directory usable")
+    })
+}
+
+/// Also gives what the user should be told.
+fn open_checkpoints(
+    directory: &JobDirectory,
+    record: &JobRecord,
+) -> Result<(Store, Vec<String>), Problem> {
+    let (mut store, damaged) = Store::open(directory, record.token);
+    let mut notices: Vec<_> = (damaged.iter())
+        .map(|(epoch, problem)| format!("checkpoint {epoch} is unusable: {}", problem.cause))
+        .collect();
+    let Some(newest) = store.checkpoints().pop() else {
+        notices.insert(0, format!("there is no usable checkpoint in {}", directory.name()));
+        return Err(Problem::new(notices.join("; ")).hint("start over with `belay run --fresh`"));
+    };
+    damaged.iter().try_for_each(|&(epoch, _)| store.withdraw(epoch))?;
+    let recorded = recorded_status(directory).checkpoint;
+    if recorded > newest.epoch && damaged.iter().all(|&(epoch, _)| epoch != recorded) {
+        notices.push(format!("checkpoint {recorded} is missing"));
+    }
+    notices.push(match newest.epoch {
+        0 => "there is no checkpoint to resume from; starting again from the beginning".to_owned(),
+        epoch => format!("resuming from checkpoint {epoch}"),
+    });
+    Ok((store, notices))
+}
+
+struct Session {
+    directory: JobDirectory,
+    lock: Lock,
+    record: JobRecord,
+    store: Store,
+    history: History,
+    counters: Counters,
+    notices: Vec<String>,
+}
+
+impl Session {
+    fn supervise(self) -> Result<u8, Problem> {
+        let Self { directory, lock, record, store, mut history, counters, mut notices } = self;
+        let failed_to = |what: &'static str| {
+            move |error: io::Error| Problem::new(format!("cannot {what}: {error}"))
+        };
+        let mail = Mail::new();
+        let resumed_file = record.input_file.as_ref().filter(|_| counters.incarnation > 0);
+        let spool = Spool::open(&directory, resumed_file, mail.inbox())?;
+        if spool.is_partial() && resumed_file.is_none() {
+            notices.push("the input that the job had read is replayed; what follows comes from this command's standard input".to_owned());
+        }
+        let shown = directory.file(SHOWN);
+        let console = Console::open(&shown, mail.inbox()).map_err(cannot("write", &shown))?;
+        remote::listen(record.token, record.secret, mail.inbox())
+            .map_err(failed_to("open the control socket"))?;
+        signals::forward(mail.inbox()).map_err(failed_to("catch signals"))?;
+        let reaper = Reaper::install().map_err(failed_to("adopt the job's processes"))?;
+
+        let kept = store.checkpoints();
+        let Counters { last_epoch, incarnation, restarts } = counters;
+        let checkpoint = kept.last().map_or(0, |newest| newest.epoch);
+        // The one write of the status that must work: it claims the room for all later ones.
+        let status = StatusRecord { checkpoint, restarts, last_epoch, incarnation, ..Default::default() };
+        let path = directory.file(STATUS);
+        records::write(&path, &status, Durability::Cached).map_err(cannot("write", &path))?;
+
+        let job = agent_job(&record, &directory);
+        let words: Vec<_> = job.command.iter().map(|word| word.to_string_lossy()).collect();
+        history.log(&format!("{} ranks of: {}", job.ranks, words.join(" ")));
+        for notice in notices {
+            history.log(&notice);
+            console.say(&notice);
+        }
+        let JobRecord { ranks, every, max_restarts, keep, .. } = record;
+        let output = Output::new(console, ranks);
+        let parts = Parts { directory, lock, job, keep, store, history, output, spool, reaper, mail };
+        Ok(Driver::new(parts, Machine::start(Plan { ranks, every, max_restarts, kept, counters })).run())
+    }
+}
+
+fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
+    Job {
+        token: record.token,
+        secret: record.secret,
+        directory: directory.path().to_owned(),
+        payload: record.payload.to_os().into(),
+        ranks: record.ranks,
+        command: record.command.iter().map(Text::to_os).collect(),
+        working_directory: record.working_directory.to_os(),
+        environment: record.environment.iter().map(|(name, it)| (name.to_os(), it.to_os())).collect(),
+        bind: record.bind,
+    }
+}

@@ -1,0 +1,94 @@
+//! `belay run` and `belay resume`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use belay_supervisor::{Every, Options};
+use clap::{Args, ValueEnum, value_parser};
+
+use super::Outcome;
+use crate::PAYLOAD;
+
+pub const RUN_HELP: &str = "\
+Exits with the program's code, 75 when stopped with a checkpoint, or 130 after Ctrl-C.
+
+Example:
+  belay run -n 4 --every 10m -- lmp -in melt.in";
+
+/// Far more than one machine can run, and few enough that a slip of the finger does no harm.
+const MAX_RANKS: i64 = 4096;
+
+#[derive(Args)]
+pub struct RunArguments {
+    #[command(flatten)]
+    flags: Flags,
+    /// The program and its arguments
+    #[arg(value_name = "PROG", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct ResumeArguments {
+    /// The job directory [default: the newest in ./belay]
+    #[arg(value_name = "DIR", conflicts_with = "dir")]
+    directory: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Args)]
+struct Flags {
+    /// The number of ranks; also -np [default: the physical cores available]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    ranks: Option<u32>,
+    /// The time between checkpoints: a duration such as 90s or 10m, auto or never [default: auto]
+    #[arg(long, value_name = "TIME")]
+    every: Option<Every>,
+    /// Where checkpoints and the log go [default: ./belay/<job id>]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// The checkpoint protocol
+    #[arg(long, value_enum, default_value_t)]
+    protocol: Protocol,
+    /// Give up after this many restarts [default: only when restarts do not help]
+    #[arg(long, value_name = "K")]
+    max_restarts: Option<u32>,
+    /// Run on the MPICH installed here, for a program whose own MPI cannot load Belay's provider
+    #[arg(long, value_name = "PREFIX")]
+    mpi: Option<PathBuf>,
+    /// Keep the images when the job succeeds
+    #[arg(long)]
+    keep: bool,
+    /// Discard an unfinished job in the job directory
+    #[arg(long)]
+    fresh: bool,
+    /// Do not bind ranks to cores
+    #[arg(long)]
+    no_bind: bool,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Protocol {
+    /// No rank waits for another; agreement is put off until recovery
+    #[default]
+    Feasible,
+}
+
+impl From<Flags> for Options {
+    fn from(flags: Flags) -> Self {
+        let Protocol::Feasible = flags.protocol;
+        let Flags { ranks, every, dir, max_restarts, mpi, keep, fresh, no_bind, .. } = flags;
+        Self { directory: dir, ranks, every, max_restarts, mpi_prefix: mpi, keep, fresh, no_bind }
+    }
+}
+
+pub fn run(arguments: RunArguments) -> Outcome {
+    belay_supervisor::run(&arguments.command, &arguments.flags.into(), &PAYLOAD).map(ExitCode::from)
+}
+
+pub fn resume(arguments: ResumeArguments) -> Outcome {
+    let mut options = Options::from(arguments.flags);
+    options.directory = options.directory.or(arguments.directory);
+    belay_supervisor::resume(&options, &PAYLOAD).map(ExitCode::from)
+}
