@@ -57,6 +57,9 @@ pub enum Order {
     Halt { stacks: bool },
     /// The answer to [`Event::WantInput`], once there is one; no bytes mean the end of the input.
     Input { offset: u64, bytes: Vec<u8> },
+    /// While on, ranks' output is collected only where an event must follow it, so that a slow
+    /// reader slows the ranks down. It lasts across launches.
+    HoldOutput(bool),
     /// Pass a signal on to every rank.
     Signal(i32),
 }
