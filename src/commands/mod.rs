@@ -42,7 +42,11 @@ pub struct Format {
 
 impl Format {
     /// Prints the result as JSON, or else as the lines that `describe` makes of it.
-    pub fn print<T: Serialize>(&self, result: &T, describe: impl FnOnce(&T) -> Vec<String>) -> Outcome {
+    pub fn print<T: Serialize>(
+        &self,
+        result: &T,
+        describe: impl FnOnce(&T) -> Vec<String>,
+    ) -> Outcome {
         let text = if self.json {
             serde_json::to_string_pretty(result).expect("results are plain data")
         } else {

@@ -15,14 +15,20 @@ fn describe(Report { state, checkpoints, recoveries, .. }: &Report) -> Vec<Strin
         recoveries.len()
     )];
     if !checkpoints.is_empty() {
-        lines.push(format!("\n{:>10}  {:20}  {:>11}  {:>10}", "checkpoint", "time", "pause", "size"));
+        lines.push(format!(
+            "\n{:>10}  {:20}  {:>11}  {:>10}",
+            "checkpoint", "time", "pause", "size"
+        ));
     }
     lines.extend(checkpoints.iter().map(|entry| {
         let size = Bytes(entry.bytes).to_string();
         format!("{:>10}  {:.0}  {:>8.1} ms  {size:>10}", entry.epoch, entry.time, entry.pause_ms)
     }));
     if !recoveries.is_empty() {
-        lines.push(format!("\n{:>10}  {:20}  {:>11}  {:>10}  cause", "back to", "time", "downtime", "work lost"));
+        lines.push(format!(
+            "\n{:>10}  {:20}  {:>11}  {:>10}  cause",
+            "back to", "time", "downtime", "work lost"
+        ));
     }
     lines.extend(recoveries.iter().map(|entry| {
         format!(

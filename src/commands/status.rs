@@ -11,7 +11,8 @@ pub fn run(target: &Target) -> Outcome {
 
 fn describe(status: &Status, name: &str) -> Vec<String> {
     let reason = status.reason.as_ref().map_or_else(String::new, |reason| format!(" ({reason})"));
-    let checkpoint = if status.checkpoint == 0 { "none".into() } else { status.checkpoint.to_string() };
+    let checkpoint =
+        if status.checkpoint == 0 { "none".into() } else { status.checkpoint.to_string() };
     let mut lines = vec![
         format!("job         {name}"),
         format!("command     {}", status.command.join(" ")),

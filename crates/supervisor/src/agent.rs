@@ -9,7 +9,9 @@ use std::{env, thread};
 
 use belay_control::node::{Job, Order};
 use belay_control::stream;
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
+};
 
 use crate::driver::{Inbox, Message};
 use crate::process;
@@ -32,7 +34,8 @@ impl Agent {
             .process_group(0)
             .spawn()?;
         let mut input = child.stdin.take().expect("it was piped");
-        let mut output = BufReader::with_capacity(1 << 16, child.stdout.take().expect("it was piped"));
+        let mut output =
+            BufReader::with_capacity(1 << 16, child.stdout.take().expect("it was piped"));
         let (orders, queue) = mpsc::channel();
         // A failed write means that the agent has gone, which the other thread reports.
         thread::spawn(move || {
@@ -96,7 +99,9 @@ impl Reaper {
             if orphans.is_empty() {
                 return;
             }
-            orphans.into_iter().for_each(|pid| drop(waitpid(Some(pid), WaitOptions::empty())));
+            for pid in orphans {
+                let _ = waitpid(Some(pid), WaitOptions::empty());
+            }
         }
     }
 }

@@ -32,7 +32,8 @@ pub fn status(directory: &JobDirectory) -> Result<Status, Problem> {
     // Asked on both sides of the read, since the supervisor may be just arriving or leaving.
     let was_supervised = lock::supervisor(directory).is_some();
     let mut status = recorded_status(directory);
-    let is_live = status.state.is_live() && (was_supervised || lock::supervisor(directory).is_some());
+    let is_live =
+        status.state.is_live() && (was_supervised || lock::supervisor(directory).is_some());
     let on_disk = store::committed(directory).pop();
     if !is_live && status.state != State::Finished {
         status.checkpoint = on_disk.unwrap_or(0);
@@ -49,7 +50,11 @@ pub fn status(directory: &JobDirectory) -> Result<Status, Problem> {
         restarts,
         ranks,
         directory: directory.path().to_string_lossy().into_owned(),
-        command: record.command.iter().map(|it| it.to_os().to_string_lossy().into_owned()).collect(),
+        command: record
+            .command
+            .iter()
+            .map(|it| it.to_os().to_string_lossy().into_owned())
+            .collect(),
         disk_bytes: directory.recovery_bytes(),
         resumable: !is_live && state != State::Finished && on_disk.is_some(),
         exit_code,
@@ -74,7 +79,8 @@ pub struct Report {
 
 pub fn report(directory: &JobDirectory) -> Result<Report, Problem> {
     let state = status(directory)?.state;
-    let mut report = Report { state, findings: [], checkpoints: Vec::new(), recoveries: Vec::new() };
+    let mut report =
+        Report { state, findings: [], checkpoints: Vec::new(), recoveries: Vec::new() };
     for entry in history::entries(directory) {
         match entry {
             Entry::Checkpoint(checkpoint) => report.checkpoints.push(checkpoint),

@@ -31,8 +31,9 @@ impl Payload {
             }
         }
         let cause = format!("cannot unpack Belay's library into {}", refusals.join("; nor into "));
-        Err(Problem::new(cause)
-            .hint(format!("set {CACHE_VARIABLE} to a directory of your own where programs may run")))
+        Err(Problem::new(cause).hint(format!(
+            "set {CACHE_VARIABLE} to a directory of your own where programs may run"
+        )))
     }
 
     pub(crate) fn extract_into(&self, cache: &Path) -> io::Result<PathBuf> {
@@ -53,7 +54,8 @@ impl Payload {
         if !fs::read(&library).is_ok_and(|found| found == self.library) {
             let mut options = fs::File::options();
             options.write(true).create_new(true).mode(0o500);
-            let mut file = tempfile::Builder::new().make_in(&directory, |path| options.open(path))?;
+            let mut file =
+                tempfile::Builder::new().make_in(&directory, |path| options.open(path))?;
             file.write_all(self.library)?;
             // Images record the library's inode, so one that a racing job has just made must stay.
             if let Err(refused) = file.persist_noclobber(&library)

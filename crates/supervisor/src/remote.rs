@@ -121,7 +121,10 @@ fn connect(directory: &JobDirectory, token: u64) -> Result<UnixStream, Problem> 
 }
 
 fn address(token: u64, supervisor: Pid) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("belay-{token:016x}-control-{}", supervisor.as_raw_pid()))
+    SocketAddr::from_abstract_name(format!(
+        "belay-{token:016x}-control-{}",
+        supervisor.as_raw_pid()
+    ))
 }
 
 #[cfg(test)]

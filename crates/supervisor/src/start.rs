@@ -108,7 +108,10 @@ fn describe_job(
         ranks: options.ranks.unwrap_or_else(cores::available),
         command: command.iter().map(Text::new).collect(),
         working_directory: Text::new(working_directory),
-        environment: environment.iter().map(|(name, it)| (Text::new(name), Text::new(it))).collect(),
+        environment: environment
+            .iter()
+            .map(|(name, it)| (Text::new(name), Text::new(it)))
+            .collect(),
         mpi_prefix: mpi_prefix.map(Text::new),
         input_file: InputFile::of_standard_input(),
         every: options.every.unwrap_or_default(),
@@ -164,8 +167,11 @@ fn override_settings(record: &mut JobRecord, options: &Options) -> Result<(), Pr
             .hint("to start over, use `belay run --fresh`"));
     }
     if options.ranks.is_some_and(|ranks| ranks != record.ranks) {
-        return Err(Problem::new(format!("the job has {} ranks, and that cannot change", record.ranks))
-            .hint("leave out -n"));
+        return Err(Problem::new(format!(
+            "the job has {} ranks, and that cannot change",
+            record.ranks
+        ))
+        .hint("leave out -n"));
     }
     if absolute_mpi_prefix(options).is_some_and(|it| Some(Text::new(it)) != record.mpi_prefix) {
         return Err(Problem::new("a job's MPI is part of its checkpoints, and cannot change")
@@ -256,7 +262,8 @@ impl Session {
         let Counters { last_epoch, incarnation, restarts } = counters;
         let checkpoint = kept.last().map_or(0, |newest| newest.epoch);
         // The one write of the status that must work: it claims the room for all later ones.
-        let status = StatusRecord { checkpoint, restarts, last_epoch, incarnation, ..Default::default() };
+        let status =
+            StatusRecord { checkpoint, restarts, last_epoch, incarnation, ..Default::default() };
         let path = directory.file(STATUS);
         records::write(&path, &status, Durability::Cached).map_err(cannot("write", &path))?;
 
@@ -269,8 +276,10 @@ impl Session {
         }
         let JobRecord { ranks, every, max_restarts, keep, .. } = record;
         let output = Output::new(console, ranks);
-        let parts = Parts { directory, lock, job, keep, store, history, output, spool, reaper, mail };
-        Ok(Driver::new(parts, Machine::start(Plan { ranks, every, max_restarts, kept, counters })).run())
+        let parts =
+            Parts { directory, lock, job, keep, store, history, output, spool, reaper, mail };
+        Ok(Driver::new(parts, Machine::start(Plan { ranks, every, max_restarts, kept, counters }))
+            .run())
     }
 }
 
@@ -283,7 +292,11 @@ fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
         ranks: record.ranks,
         command: record.command.iter().map(Text::to_os).collect(),
         working_directory: record.working_directory.to_os(),
-        environment: record.environment.iter().map(|(name, it)| (name.to_os(), it.to_os())).collect(),
+        environment: record
+            .environment
+            .iter()
+            .map(|(name, it)| (name.to_os(), it.to_os()))
+            .collect(),
         bind: record.bind,
     }
 }

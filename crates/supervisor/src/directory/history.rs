@@ -70,5 +70,8 @@ impl History {
 /// Skips lines that were cut off.
 pub fn entries(directory: &JobDirectory) -> Vec<Entry> {
     let bytes = fs::read(directory.file(HISTORY)).unwrap_or_default();
-    bytes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect()
+    bytes
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| serde_json::from_slice(line).ok())
+        .collect()
 }

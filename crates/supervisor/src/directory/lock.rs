@@ -50,7 +50,8 @@ impl Lock {
         let directory = job.file(LOCK);
         let started = Instant::now();
         loop {
-            let own = enter(&directory, SUPERVISOR, getpid()).map_err(cannot("write to", job.path()))?;
+            let own =
+                enter(&directory, SUPERVISOR, getpid()).map_err(cannot("write to", job.path()))?;
             let lock = Self { directory: directory.clone(), own, agent: None };
             let rivals = living(&directory).into_iter().filter(|holder| holder.path != lock.own);
             let Some(rival) = rivals.max_by_key(|holder| holder.is_supervisor) else {
@@ -62,7 +63,8 @@ impl Lock {
             if started.elapsed() > patience {
                 return Err(in_use(job, &rival));
             }
-            let jitter = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros() % 9973;
+            let jitter =
+                SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros() % 9973;
             thread::sleep(Duration::from_micros(5000 + u64::from(jitter)));
         }
     }
@@ -112,7 +114,8 @@ fn in_use(job: &JobDirectory, holder: &Holder) -> Problem {
 fn enter(directory: &Path, role: &str, pid: Pid) -> io::Result<PathBuf> {
     let started = process::start_time(pid).ok_or_else(|| io::Error::other("/proc is missing"))?;
     let host = process::host_name().replace('/', "_");
-    let path = directory.join(format!("{role},{},{started},{},{host}", pid.as_raw_pid(), pid_space()));
+    let path =
+        directory.join(format!("{role},{},{started},{},{host}", pid.as_raw_pid(), pid_space()));
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     private_file().open(&path)?;
     Ok(path)
@@ -160,7 +163,8 @@ mod tests {
     fn a_reused_pid_does_not_hold_the_lock() {
         let parent = rustix::process::getppid().unwrap();
         let started = process::start_time(parent).unwrap();
-        let name = |started| format!("supervisor,{},{started},{},here", parent.as_raw_pid(), pid_space());
+        let name =
+            |started| format!("supervisor,{},{started},{},here", parent.as_raw_pid(), pid_space());
 
         let (_place, job, _) = job_with_holder(&name(started));
         assert!(Lock::acquire(&job).err().unwrap().cause.contains("in use"));

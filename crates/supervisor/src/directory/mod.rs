@@ -127,7 +127,9 @@ impl JobDirectory {
     pub(crate) fn remove_recovery_data(&self) -> Result<(), Problem> {
         // If this is cut short, nothing may be left that looks resumable.
         store::withdraw_all(self).map_err(cannot("remove the checkpoints in", &self.path))?;
-        self.recovery_data().iter().try_for_each(|path| remove(path).map_err(cannot("remove", path)))
+        self.recovery_data()
+            .iter()
+            .try_for_each(|path| remove(path).map_err(cannot("remove", path)))
     }
 }
 

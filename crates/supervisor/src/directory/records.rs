@@ -70,7 +70,8 @@ pub enum Text {
 impl Text {
     pub fn new(text: impl AsRef<OsStr>) -> Self {
         let text = text.as_ref();
-        text.to_str().map_or_else(|| Self::Bytes(text.as_bytes().into()), |it| Self::Unicode(it.into()))
+        text.to_str()
+            .map_or_else(|| Self::Bytes(text.as_bytes().into()), |it| Self::Unicode(it.into()))
     }
 
     pub fn to_os(&self) -> OsString {
@@ -90,7 +91,8 @@ struct Versioned<T> {
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Problem> {
     let name = path.display();
-    let bytes = fs::read(path).map_err(|error| Problem::new(format!("cannot read {name}: {error}")))?;
+    let bytes =
+        fs::read(path).map_err(|error| Problem::new(format!("cannot read {name}: {error}")))?;
     let damaged = |error| {
         Problem::new(format!("{name} is damaged: {error}"))
             .hint("put the file back, or start over with `belay run --fresh`")

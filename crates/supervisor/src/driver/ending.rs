@@ -21,7 +21,11 @@ impl Driver {
         let (state, code, reason) = self.announce(ending);
         self.drain_briefly();
         let host = process::host_name();
-        let ranks = (0..self.parts.job.ranks).map(|rank| RankStatus { rank, pid: None, host: host.clone() });
+        let ranks = (0..self.parts.job.ranks).map(|rank| RankStatus {
+            rank,
+            pid: None,
+            host: host.clone(),
+        });
         let (ranks, exit_code) = (ranks.collect(), Some(code));
         self.publish(StatusRecord { state, ranks, exit_code, reason, ..self.live_status() });
         if state == State::Finished
@@ -59,7 +63,8 @@ impl Driver {
         let deadline = Instant::now() + DRAIN_PATIENCE;
         // A writer posts its failure before it counts the piece as written.
         loop {
-            let until = if self.parts.output.console.is_drained() { Instant::now() } else { deadline };
+            let until =
+                if self.parts.output.console.is_drained() { Instant::now() } else { deadline };
             let Some(message) = self.parts.mail.receive(until) else { return };
             self.on_message(message);
         }

@@ -113,7 +113,9 @@ impl Driver {
             return self.keep_house(now);
         }
         let wake = [deadline, self.parts.output.next_flush()].into_iter().flatten();
-        if let Some(message) = self.parts.mail.receive(wake.fold(self.next_housekeeping, Instant::min)) {
+        if let Some(message) =
+            self.parts.mail.receive(wake.fold(self.next_housekeeping, Instant::min))
+        {
             self.on_message(message);
         }
     }
@@ -158,7 +160,9 @@ impl Driver {
             }
             Message::OutputFailed(stream, error) => {
                 let name = if stream == Stream::Stdout { "output" } else { "error" };
-                self.say(&format!("cannot write to standard {name}: {error}; what the job prints there is lost"));
+                self.say(&format!(
+                    "cannot write to standard {name}: {error}; what the job prints there is lost"
+                ));
             }
             Message::OutputDrained => {}
         }
@@ -265,9 +269,13 @@ impl Driver {
         let incarnation = self.machine.counters().incarnation;
         self.parts.store.commit(checkpoint, incarnation, self.parts.output.marks())?;
         let (pause_ms, processor_ms) = (milliseconds(pause), milliseconds(processor_time));
-        let entry = CheckpointEntry { epoch, time: Timestamp::now(), pause_ms, processor_ms, bytes };
+        let entry =
+            CheckpointEntry { epoch, time: Timestamp::now(), pause_ms, processor_ms, bytes };
         self.parts.history.add(&Entry::Checkpoint(entry));
-        self.mention(&format!("checkpoint {epoch} saved: {}, paused {pause_ms:.1} ms", Bytes(bytes)));
+        self.mention(&format!(
+            "checkpoint {epoch} saved: {}, paused {pause_ms:.1} ms",
+            Bytes(bytes)
+        ));
         Ok(())
     }
 

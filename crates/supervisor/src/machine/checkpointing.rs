@@ -23,7 +23,9 @@ enum Stage {
     #[default]
     Idle,
     Preparing,
-    Reserving { image_bytes: u64 },
+    Reserving {
+        image_bytes: u64,
+    },
     Flying(Flight),
     Committing(Flight, Checkpoint),
 }
@@ -230,8 +232,10 @@ impl Machine {
         }
         if is_news {
             let fallback = describe(self.newest().epoch);
-            let cause =
-                format!("{}; the job runs on, and a failure would cost all since {fallback}", problem.cause);
+            let cause = format!(
+                "{}; the job runs on, and a failure would cost all since {fallback}",
+                problem.cause
+            );
             self.say(Problem { cause, ..problem });
         }
         self.schedule_next_epoch();

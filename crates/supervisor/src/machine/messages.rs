@@ -44,7 +44,10 @@ pub enum Action {
     /// Answered by [`Input::AgentLost`].
     KillAgent,
     /// Check for room, and make the epoch's directory.
-    Reserve { epoch: Epoch, image_bytes: u64 },
+    Reserve {
+        epoch: Epoch,
+        image_bytes: u64,
+    },
     /// Put the manifest in place, durably.
     Commit(Checkpoint),
     /// See to it that the job is never resumed from this epoch, but delete nothing.
@@ -98,7 +101,10 @@ pub enum Ending {
     Stopped,
     /// This signal ended the job without a fresh checkpoint.
     Signalled(i32),
-    Failed { code: i32, problem: Problem },
+    Failed {
+        code: i32,
+        problem: Problem,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -70,11 +70,21 @@ enum RankState {
 }
 
 enum Phase {
-    Launching { warn_at: Option<Duration> },
-    Running { since: Duration },
+    Launching {
+        warn_at: Option<Duration>,
+    },
+    Running {
+        since: Duration,
+    },
     /// The job is lost, but the remaining ranks may end by themselves until the deadline.
-    Draining { ending: Ending, deadline: Duration },
-    Halting { then: AfterHalt, deadline: Option<Duration> },
+    Draining {
+        ending: Ending,
+        deadline: Duration,
+    },
+    Halting {
+        then: AfterHalt,
+        deadline: Option<Duration>,
+    },
     Ended,
 }
 
@@ -280,8 +290,9 @@ impl Machine {
                      or it ended before it got there",
                     problem.cause
                 );
-                let problem = Problem::new(cause)
-                    .hint("Belay protects dynamically linked MPI programs; try `belay doctor PROG`");
+                let problem = Problem::new(cause).hint(
+                    "Belay protects dynamically linked MPI programs; try `belay doctor PROG`",
+                );
                 self.end(Ending::Failed { code: *code, problem });
             }
             Phase::Draining { .. } => self.finish_draining(),

@@ -6,7 +6,7 @@ use belay_control::{Problem, Rank};
 
 use super::checkpointing::describe;
 use super::strikes::{Verdict, signal_name};
-use super::{Action, AfterHalt, Ending, Machine, Phase, Recovery};
+use super::{Action, AfterHalt, Ending, Machine, Recovery};
 
 pub struct Failure {
     cause: String,
@@ -80,7 +80,9 @@ impl Machine {
                 "checkpoint {epoch} is damaged, and there is no older one: {}",
                 problem.cause
             ))
-            .hint("nothing was deleted; put the files back, or start over with `belay run --fresh`"),
+            .hint(
+                "nothing was deleted; put the files back, or start over with `belay run --fresh`",
+            ),
             (_, false) => Problem {
                 cause: format!("checkpoint {epoch} cannot be restored: {}", problem.cause),
                 ..problem

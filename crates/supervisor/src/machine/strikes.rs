@@ -31,7 +31,10 @@ pub enum Verdict {
     RollBack,
     /// The newest checkpoint may hold the cause of the crash.
     FallBack,
-    GiveUp { why: Problem, stacks: bool },
+    GiveUp {
+        why: Problem,
+        stacks: bool,
+    },
 }
 
 /// Failures that the job has not got past.
@@ -104,7 +107,9 @@ impl Strikes {
             Verdict::FallBack
         } else {
             let why = Problem::new(format!("the job has crashed {} times in a row", streak.count))
-                .hint("restarting does not help; this looks like a fault in the program or its input");
+                .hint(
+                    "restarting does not help; this looks like a fault in the program or its input",
+                );
             Verdict::GiveUp { why, stacks: true }
         }
     }
@@ -128,5 +133,6 @@ impl Strikes {
 }
 
 pub fn signal_name(signal: i32) -> String {
-    signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), Into::into)
+    signal_hook::low_level::signal_name(signal)
+        .map_or_else(|| format!("signal {signal}"), Into::into)
 }

@@ -26,10 +26,11 @@ struct Room {
 impl Room {
     /// The tighter of the file system and the user's quotas on it.
     fn at(path: &Path) -> Option<Self> {
-        let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0).map(|disk| Self {
-            free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
-            total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
-        });
+        let disk =
+            rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0).map(|disk| Self {
+                free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
+                total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
+            });
         disk.into_iter().chain(quota::limits(path)).min_by_key(|room| room.free_bytes)
     }
 }
@@ -52,7 +53,10 @@ impl Growth {
         }
     }
 
-    #[expect(clippy::cast_possible_truncation, reason = "it saturates, and fractions do not matter")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "it saturates, and fractions do not matter"
+    )]
     fn reserve_bytes(&self, room: Room) -> u64 {
         (room.total_bytes / 20).min(MAX_BASE_RESERVE_BYTES) + self.recent_bytes as u64
     }
