@@ -50,8 +50,7 @@ pub fn plan_launch(
         Problem::new("no program was named").hint("write `belay run -n N -- PROGRAM`")
     })?;
     let program = Program::find(word, surroundings)?;
-    let chosen =
-        substitute.map(|prefix| chosen_mpi(&working_directory.join(prefix))).transpose()?;
+    let chosen = substitute.map(|prefix| named_mpi(&working_directory.join(prefix))).transpose()?;
     let planner = Planner { surroundings, chosen, links_directory };
     match program {
         Program::Script => planner.unseen(),
@@ -59,7 +58,8 @@ pub fn plan_launch(
     }
 }
 
-fn chosen_mpi(prefix: &Path) -> Result<Library, Problem> {
+/// The usable MPI under the `prefix` that `--mpi` names.
+pub fn named_mpi(prefix: &Path) -> Result<Library, Problem> {
     let mut libraries = installed::under(prefix);
     libraries.sort_by_key(|library| library.protectable().is_err());
     let library = libraries.into_iter().next().ok_or_else(|| {

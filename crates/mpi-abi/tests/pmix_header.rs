@@ -35,7 +35,9 @@ fn sizes_constants_and_keys_match() {
     ];
     let claims = (sizes.iter().map(|(expression, bytes)| format!("{expression} == {bytes}")))
         .chain(constants.iter().map(|(name, value)| format!("PMIX_{name} == {value}")))
-        .chain(key::ALL.iter().map(|(name, text)| format!("!__builtin_strcmp(PMIX_{name}, {text:?})")));
+        .chain(
+            key::ALL.iter().map(|(name, text)| format!("!__builtin_strcmp(PMIX_{name}, {text:?})")),
+        );
     let mut source = "#include <stddef.h>\n#include <pmix_server.h>\n".to_owned();
     for claim in claims {
         writeln!(source, "_Static_assert({claim}, \"\");").unwrap();

@@ -189,3 +189,10 @@ pub unsafe fn copy_pages(from: usize, to: usize, length: usize) {
         );
     }
 }
+
+/// Passes its return address on as an argument.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+extern "C" fn sched_yield() -> std::ffi::c_int {
+    std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym crate::mpi::yield_for)
+}

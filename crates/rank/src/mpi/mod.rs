@@ -1,1 +1,12 @@
-//! MPI calls that Belay must see.
+//! MPI calls that Belay must see, and the calls that an MPI makes to its launcher.
+//!
+//! Outside a job every one of them is passed on untouched.
+
+mod calls;
+mod handles;
+mod lifecycle;
+mod pmix;
+mod symbols;
+mod yielding;
+
+pub use yielding::yield_for;

@@ -115,10 +115,8 @@ unsafe extern "C" fn PMIx_Get(
     result: *mut *mut Value<'static>,
 ) -> Status {
     // SAFETY: a key is a C string.
-    if has_joined()
-        && let Some(value) =
-            (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }).and_then(alone_on_node)
-    {
+    let key = (has_joined() && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    if let Some(value) = key.and_then(alone_on_node) {
         // SAFETY: the caller gave a place for a value that it will free with `free`, which is
         // what a `Box` is made with here.
         unsafe { result.write(Box::into_raw(Box::new(value))) };

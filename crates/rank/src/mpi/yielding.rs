@@ -12,15 +12,8 @@ pub fn divert(code: Range<usize>) {
     MPI_CODE.get_or_init(|| code);
 }
 
-/// Passes its return address on as an argument.
-#[cfg(target_arch = "x86_64")]
-#[unsafe(naked)]
-#[unsafe(no_mangle)]
-extern "C" fn sched_yield() -> c_int {
-    std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym yield_for)
-}
-
-extern "C" fn yield_for(caller: usize) -> c_int {
+/// `sched_yield`, told where it was called from.
+pub extern "C" fn yield_for(caller: usize) -> c_int {
     if MPI_CODE.get().is_some_and(|code| code.contains(&caller)) {
         belay_fabric::yield_processor();
     } else {
