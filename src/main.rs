@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use belay_supervisor::{Payload, Request};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Target, checkpoint, clean, report, run, status};
+use crate::commands::{Format, Target, checkpoint, clean, doctor, env, report, run, status};
 
 /// The library that is loaded into ranks.
 const PAYLOAD: Payload =
@@ -48,6 +48,12 @@ enum Command {
     /// List a job's checkpoints and recoveries, and what they cost
     #[command(after_help = "Example:\n  belay report /scratch/melt --json")]
     Report(Target),
+    /// Check what works on this machine for a program, and how to mend what does not
+    #[command(after_help = doctor::HELP)]
+    Doctor(doctor::Arguments),
+    /// Print shell exports that put Belay's provider under an ordinary `mpirun`
+    #[command(after_help = env::HELP)]
+    Env(Format),
     #[command(hide = true)]
     Agent,
 }
@@ -61,6 +67,8 @@ fn main() -> ExitCode {
         Command::Stop(target) => checkpoint::run(&target, Request::Stop),
         Command::Clean(arguments) => clean::run(&arguments),
         Command::Report(target) => report::run(&target),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Env(format) => env::run(&format),
         Command::Agent => Ok(belay_agent::run()),
     };
     outcome.unwrap_or_else(|problem| {

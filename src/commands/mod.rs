@@ -2,6 +2,8 @@
 
 pub mod checkpoint;
 pub mod clean;
+pub mod doctor;
+pub mod env;
 pub mod report;
 pub mod run;
 pub mod status;

@@ -3,5 +3,6 @@
 #[macro_use]
 mod harness;
 
+mod mpis;
 mod recovery;
 mod state;

@@ -71,6 +71,12 @@ impl Payload {
     }
 }
 
+/// Where substitute MPIs are offered. Not in the job directory: that may move, and images name the
+/// libraries they mapped.
+pub(crate) fn substitutes_directory(payload_directory: &Path) -> PathBuf {
+    payload_directory.with_file_name("mpi")
+}
+
 /// The places to try, best first.
 fn caches() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

@@ -93,8 +93,7 @@ fn describe_job(
         &environment,
         &working_directory,
         mpi_prefix.as_deref(),
-        // Not in the job directory: that may move, and images name the libraries they mapped.
-        &payload_directory.with_file_name("mpi"),
+        &crate::payload::substitutes_directory(&payload_directory),
     )?;
     environment.retain(|(name, _)| launch.environment.iter().all(|(other, _)| name != other));
     environment.extend(launch.environment);
