@@ -107,6 +107,10 @@ impl Mpi {
         if !fortran {
             compiler.args(["-D_GNU_SOURCE", "-Wall", "-pthread", "-I"]).arg(program_source(""));
         }
+        if self.flavor == Flavor::Mpich5 {
+            // It leaves this to conda's own compilers.
+            compiler.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display()));
+        }
         let output = compiler
             .envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")])
             .envs([("OMPI_FC", "gfortran"), ("MPICH_FC", "gfortran")])
