@@ -1,8 +1,24 @@
 //! The libfabric provider and its links.
+//!
+//! `objects` is the face that libfabric sees, `link` gives the protocol's engine real memory and
+//! real processes, and `node` holds both under one lock. docs/provider.md lists the features.
+
+mod caller;
+mod idle;
+mod link;
+mod lock;
+mod node;
+mod objects;
+mod settings;
+mod sys;
+mod tables;
 
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::OwnedFd;
+
+pub use idle::yield_processor;
+pub use node::{is_in_use, request_snapshot};
 
 /// Where a rank stands in one incarnation of its job.
 pub struct Wiring<'a> {
@@ -17,28 +33,30 @@ pub struct Wiring<'a> {
     pub exited: &'a [u32],
 }
 
+/// Images the process for an epoch. It is called with the provider's lock held, perhaps in a signal
+/// handler. It returns `None` if the process just goes on, and new wiring in a restored process.
+pub type Snapshot = fn(epoch: u32) -> Option<Wiring<'static>>;
+
 /// What `fi_prov_ini` returns.
 pub fn provider() -> *mut c_void {
-    std::ptr::null_mut()
+    objects::provider().cast()
 }
 
-/// The size of a node's shared memory.
+/// The size of a node's shared memory. Most of it is never touched.
 pub fn shared_memory_bytes(ranks: u32) -> u64 {
-    u64::from(ranks) << 20
+    link::job_layout(ranks).segment_bytes() as u64 * u64::from(ranks)
 }
 
-/// Makes this process a rank of a job. `snapshot` returns new wiring in a restored process.
-pub fn join(_wiring: Wiring<'_>, _snapshot: fn(u32) -> Option<Wiring<'static>>) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+/// Makes this process a rank of a job. Without this call the provider works alone.
+pub fn join(wiring: Wiring<'_>, snapshot: Snapshot) -> io::Result<()> {
+    node::join(wiring, snapshot)
 }
 
-/// Snapshots `epoch` now, or as soon as the provider can. Safe in a signal handler.
-pub fn request_snapshot(_epoch: u32) {}
-
-/// Whether an endpoint has been enabled.
-pub fn is_in_use() -> bool {
-    false
+/// Says on standard error what libfabric's error numbers cannot. Does not allocate.
+fn complain(what: std::fmt::Arguments<'_>) {
+    use io::Write;
+    let mut line = io::Cursor::new([0; 512]);
+    let _ = writeln!(line, "belay: {what}");
+    let length = usize::try_from(line.position()).unwrap_or_default();
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..length]);
 }
-
-/// Stands in for an MPI's `sched_yield` in its wait loop.
-pub fn yield_processor() {}

@@ -1,1 +1,22 @@
 //! Frames, matching, epochs and recovery, without I/O.
+//!
+//! An [`Engine`] is one rank's side of the protocol. It reaches memory and other processes only
+//! through a [`Machine`]: the provider's is the real one, and the simulator's is a model.
+//! docs/protocol.md explains the rules.
+
+#![forbid(unsafe_code)]
+
+mod engine;
+mod epoch;
+mod frame;
+mod layout;
+mod machine;
+mod matching;
+mod message;
+mod ring;
+
+pub use engine::{Engine, NoRoom};
+pub use epoch::Epoch;
+pub use layout::{Geometry, Layout};
+pub use machine::{Address, Machine, News, Peer, Refused};
+pub use message::{Completion, Envelope, Outcome, Port, Receive, Region, Selector, Send};

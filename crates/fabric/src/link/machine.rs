@@ -1,0 +1,165 @@
+//! The real [`Machine`].
+//!
+//! The engine names only addresses inside mapped segments, and inside buffers that libfabric's
+//! caller has lent until an operation completes. Every block below rests on that.
+
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused};
+
+use super::Link;
+use super::process::{self, Direction};
+use crate::tables::Operation;
+
+/// How long a peer's process id is trusted once it has been checked: less than it takes for a
+/// process to die, be reaped and have its number given to another.
+const TRUSTED_FOR: Duration = Duration::from_micros(100);
+
+#[inline(always)]
+fn word<'a>(at: Address) -> &'a AtomicU64 {
+    // SAFETY: the engine's words are aligned and lie in a segment.
+    unsafe { AtomicU64::from_ptr(at as *mut u64) }
+}
+
+impl Machine for Link {
+    type Context = Operation;
+
+    #[inline(always)]
+    fn load(&self, at: Address) -> u64 {
+        word(at).load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    fn store(&mut self, at: Address, value: u64) {
+        word(at).store(value, Ordering::Release);
+    }
+
+    fn replace(&mut self, at: Address, old: u64, new: u64) -> bool {
+        word(at).compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+    }
+
+    #[inline]
+    fn read(&self, from: Address, into: &mut [u8]) {
+        copy(into.as_mut_ptr().expose_provenance(), from, into.len());
+    }
+
+    #[inline]
+    fn write(&mut self, to: Address, bytes: &[u8]) {
+        copy(to, bytes.as_ptr().expose_provenance(), bytes.len());
+    }
+
+    #[inline(always)]
+    fn copy(&mut self, to: Address, from: Address, length: usize) {
+        copy(to, from, length);
+    }
+
+    fn segment(&self, peer: Peer) -> Address {
+        self.contacts[peer].segment
+    }
+
+    fn lane_at(&self, peer: Peer) -> usize {
+        self.contacts[peer].lane
+    }
+
+    fn caller(&mut self, lane: usize) -> Option<Peer> {
+        if self.standalone.is_some() { self.attach_caller(lane) } else { Some(lane) }
+    }
+
+    fn is_present(&self, peer: Peer) -> bool {
+        self.board(peer).identity().is_some()
+    }
+
+    fn precedes(&self, peer: Peer) -> bool {
+        self.contacts[self.me].number < self.contacts[peer].number
+    }
+
+    fn admit(&mut self, peer: Peer) {
+        if self.allows_direct_copy
+            && !self.contacts[peer].is_admitted
+            && let Some(identity) = self.board(peer).identity()
+        {
+            self.contacts[peer].is_admitted = true;
+            self.tracer.admit(identity.pid);
+        }
+    }
+
+    fn read_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused> {
+        self.copy_across(peer, Direction::Read, here, there, length)
+    }
+
+    fn write_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused> {
+        self.copy_across(peer, Direction::Write, here, there, length)
+    }
+
+    #[inline(always)]
+    fn wake(&mut self, peer: Peer, news: News) {
+        self.board(peer).wake(news);
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, mut completion: Completion<Operation>) {
+        if let Some(key) = completion.context.bounce {
+            self.scatter(key, &mut completion.outcome);
+        }
+        self.tables.complete(completion);
+    }
+}
+
+impl Link {
+    fn copy_across(
+        &mut self,
+        peer: Peer,
+        direction: Direction,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused> {
+        let identity = self.board(peer).identity().filter(|_| self.allows_direct_copy);
+        let identity = identity.ok_or(Refused)?;
+        let now = process::now();
+        let verified_at = &mut self.contacts[peer].verified_at;
+        if verified_at.is_none_or(|then| now.saturating_sub(then) > TRUSTED_FOR) {
+            identity.verify()?;
+            *verified_at = Some(now);
+        }
+        // SAFETY: see the top of the file.
+        unsafe { identity.copy(direction, here, there, length) }
+    }
+
+    /// Frees a bounce buffer, after moving what it received to where that belongs.
+    #[cold]
+    fn scatter(&mut self, key: u32, outcome: &mut Outcome) {
+        let bounce = self.tables.take_bounce(key);
+        let Outcome::Received { stored, .. } = outcome else { return };
+        let mut rest = &bounce.bytes[..stored.length];
+        for part in &bounce.parts {
+            let (bytes, after) = rest.split_at(part.length.min(rest.len()));
+            self.write(part.address, bytes);
+            rest = after;
+        }
+        stored.address = bounce.parts[0].address;
+    }
+}
+
+#[inline(always)]
+fn copy(to: Address, from: Address, length: usize) {
+    // An empty buffer may be null.
+    if length != 0 {
+        // SAFETY: see the top of the file. A program may send to itself from overlapping memory.
+        unsafe { ptr::copy(from as *const u8, to as *mut u8, length) };
+    }
+}

@@ -1,0 +1,176 @@
+//! The shared-memory link: who the peers are, and where their segments lie.
+
+mod ancestry;
+mod board;
+mod machine;
+mod process;
+mod standalone;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use belay_protocol::{Address, Geometry, Layout, Peer, Port};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub use board::Nap;
+
+use self::board::Board;
+use crate::tables::Tables;
+use crate::{Wiring, idle, settings};
+
+pub struct Link {
+    /// Where completions go.
+    pub tables: Tables,
+    layout: Layout,
+    me: Peer,
+    /// The same for all who can reach each other: a job's token, or a digest of the host.
+    realm: u64,
+    contacts: Vec<Contact>,
+    /// Present when there is no job.
+    standalone: Option<standalone::Standalone>,
+    allows_direct_copy: bool,
+    tracer: ancestry::Tracer,
+}
+
+/// What is known of a peer. None of it outlasts an incarnation.
+#[derive(Clone, Copy, Default)]
+struct Contact {
+    /// What an endpoint's name calls it: its rank, or with no job its process id.
+    number: u32,
+    segment: Address,
+    /// The lane of its segment that this process writes.
+    lane: usize,
+    is_admitted: bool,
+    verified_at: Option<Duration>,
+}
+
+/// An endpoint's address, as MPI passes it round. In a job it stays true when the rank is restored.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Name {
+    pub realm: u64,
+    pub number: u32,
+    /// With no job, the owner's descriptor for its segment.
+    descriptor: i32,
+    pub endpoint: u32,
+    version: u32,
+}
+
+/// Changes with the layout of the shared memory.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+pub fn job_layout(ranks: u32) -> Layout {
+    Layout::new(Geometry::new(ranks as usize, ranks as usize))
+}
+
+impl Link {
+    fn new(layout: Layout, me: Peer, realm: u64, contacts: Vec<Contact>) -> Self {
+        Self {
+            tables: Tables::default(),
+            layout,
+            me,
+            realm,
+            contacts,
+            standalone: None,
+            allows_direct_copy: settings::allows_direct_copy(),
+            tracer: ancestry::Tracer::default(),
+        }
+    }
+
+    pub fn join(wiring: Wiring<'_>) -> io::Result<Self> {
+        let contacts = vec![Contact::default(); wiring.ranks as usize];
+        let layout = job_layout(wiring.ranks);
+        let mut link = Self::new(layout, wiring.rank as usize, wiring.token, contacts);
+        link.rewire(wiring)?;
+        Ok(link)
+    }
+
+    /// Moves to the shared memory of a new incarnation. The old mapping is not in an image, so it
+    /// is not unmapped. Does not allocate.
+    pub fn rewire(&mut self, wiring: Wiring<'_>) -> Result<(), Errno> {
+        if wiring.ranks as usize != self.contacts.len() || wiring.rank >= wiring.ranks {
+            return Err(Errno::INVAL);
+        }
+        let segment_bytes = self.layout.segment_bytes();
+        let start = map(&wiring.shared_memory, segment_bytes * self.contacts.len())?;
+        for (number, contact) in (0..).zip(&mut self.contacts) {
+            let segment = start + number as usize * segment_bytes;
+            *contact = Contact { number, segment, lane: self.me, ..Contact::default() };
+        }
+        self.tracer = ancestry::Tracer::default();
+        idle::set_shares_cores(wiring.shares_cores);
+        let place = u64::from(wiring.incarnation) << 32 | u64::from(wiring.rank);
+        self.board(self.me).publish(process::introduce(wiring.token ^ place));
+        Ok(())
+    }
+
+    pub fn me(&self) -> Peer {
+        self.me
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.layout.geometry
+    }
+
+    pub fn name(&self, Port { peer, endpoint }: Port) -> Name {
+        Name {
+            realm: self.realm,
+            number: self.contacts[peer].number,
+            descriptor: self.standalone.as_ref().map_or(-1, |alone| alone.descriptor(peer)),
+            endpoint: endpoint.into(),
+            version: PROTOCOL_VERSION,
+        }
+    }
+
+    /// Finds the endpoint that `name` stands for, or says why it cannot be reached.
+    pub fn resolve(&mut self, name: Name) -> Result<Port, String> {
+        let endpoint =
+            u8::try_from(name.endpoint).ok().filter(|_| name.version == PROTOCOL_VERSION);
+        let endpoint = endpoint.ok_or(
+            "a peer's address is not from this version of the provider\n\
+             hint: give every rank the same `belay env`",
+        )?;
+        let peer = match (&self.standalone, name.realm == self.realm) {
+            (Some(_), true) => self.attach(name.number, name.descriptor)?,
+            (Some(_), false) => Err("a peer is on another host or in another container, and the \
+                provider alone works on one node only\n\
+                hint: place all ranks on one node, or run without `belay env`")?,
+            (None, true) if (name.number as usize) < self.contacts.len() => name.number as usize,
+            (None, _) => Err("a peer is not a rank of this job, and Belay cannot connect jobs\n\
+                hint: start all the ranks with one `belay run`")?,
+        };
+        Ok(Port { peer, endpoint })
+    }
+
+    pub fn announce_sleep(&mut self, for_acknowledgements: bool, longest: Duration) -> Nap {
+        self.board(self.me).announce_sleep(for_acknowledgements, longest)
+    }
+
+    pub fn wake_own_threads(&mut self) {
+        self.board(self.me).wake(belay_protocol::News::Frames);
+    }
+
+    #[inline]
+    fn board(&self, peer: Peer) -> Board<'_> {
+        // SAFETY: segments stay mapped until a restore, which needs the link mutably.
+        unsafe { Board::at(self.contacts[peer].segment) }
+    }
+}
+
+/// Maps shared memory for good.
+fn map(file: &impl AsFd, bytes: usize) -> Result<Address, Errno> {
+    if u64::try_from(rustix::fs::fstat(file)?.st_size) != Ok(bytes as u64) {
+        return Err(Errno::INVAL);
+    }
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks a free range, and the advice is for that range.
+    unsafe {
+        let start = mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0)?;
+        // A core dump would fill in all the untouched lanes, and a child has no use for them.
+        mm::madvise(start, bytes, Advice::LinuxDontDump)?;
+        mm::madvise(start, bytes, Advice::LinuxDontFork)?;
+        Ok(start.expose_provenance())
+    }
+}

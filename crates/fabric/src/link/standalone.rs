@@ -1,0 +1,104 @@
+//! The link with no job and no agent, under an ordinary `mpirun`.
+//!
+//! Each process keeps its segment in a memfd, which its peers open through `/proc`. So nothing has
+//! a name that could be left behind.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{fs, io};
+
+use belay_protocol::{Geometry, Layout, Machine, Peer};
+use rustix::fs::{MemfdFlags, Mode, OFlags, ftruncate, memfd_create};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::{Contact, Link, map, process};
+use crate::idle;
+
+/// The fewest processes that there is room for; large nodes get two for each processor.
+const LEAST_LANES: usize = 256;
+
+pub struct Standalone {
+    _segment: OwnedFd,
+    /// Each peer's own descriptor for its segment.
+    descriptors: Vec<i32>,
+    /// Where any of the peers may run.
+    processors: CpuSet,
+}
+
+impl Standalone {
+    pub fn descriptor(&self, peer: Peer) -> i32 {
+        self.descriptors[peer]
+    }
+}
+
+impl Link {
+    pub fn alone() -> io::Result<Self> {
+        // SAFETY: only asks. Unlike the affinity, the answer is the same for all on this host.
+        let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) };
+        let processors = usize::try_from(processors).unwrap_or(1);
+        let layout = Layout::new(Geometry::new(LEAST_LANES.max(2 * processors), processors));
+        let file = memfd_create("belay-fabric", MemfdFlags::CLOEXEC)?;
+        rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        ftruncate(&file, layout.segment_bytes() as u64)?;
+
+        let mut host = DefaultHasher::new();
+        fs::read("/proc/sys/kernel/random/boot_id")?.hash(&mut host);
+        fs::read_link("/proc/self/ns/pid")?.hash(&mut host);
+        let mut link = Self::new(layout, 0, host.finish(), Vec::new());
+        let descriptor = file.as_raw_fd();
+        link.standalone =
+            Some(Standalone { _segment: file, descriptors: Vec::new(), processors: CpuSet::new() });
+        link.attach(process::own_pid(), descriptor).map_err(io::Error::other)?;
+        (process::own_pid(), process::now()).hash(&mut host);
+        link.board(link.me).publish(process::introduce(host.finish()));
+        Ok(link)
+    }
+
+    /// Maps the segment of a process, unless that has been done, and takes a lane in it.
+    pub(super) fn attach(&mut self, pid: u32, descriptor: i32) -> Result<Peer, String> {
+        if let Some(peer) = self.contacts.iter().position(|contact| contact.number == pid) {
+            return Ok(peer);
+        }
+        let path = format!("/proc/{pid}/fd/{descriptor}");
+        let segment = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+            .and_then(|file| map(&file, self.layout.segment_bytes()))
+            .map_err(|error| {
+                format!(
+                    "cannot map a peer's shared memory, {path}: {error}\n\
+                     hint: all ranks must run as one user, and see each other in /proc"
+                )
+            })?;
+        let peer = self.contacts.len();
+        self.contacts.push(Contact { number: pid, segment, ..Contact::default() });
+        let (lane, lanes) = (self.board(peer).take_lane(), self.layout.geometry.lanes);
+        if lane.max(peer) >= lanes {
+            self.contacts.pop();
+            return Err(format!(
+                "the provider alone connects at most {lanes} processes on this node\n\
+                 hint: start fewer, or use `belay run`"
+            ));
+        }
+        self.contacts[peer].lane = lane;
+
+        let alone = self.standalone.as_mut().expect("a job's segments are mapped at the start");
+        alone.descriptors.push(descriptor);
+        if let Ok(allowed) = sched_getaffinity(Pid::from_raw(pid.cast_signed())) {
+            let allowed = (0..CpuSet::MAX_CPU).filter(|processor| allowed.is_set(*processor));
+            allowed.for_each(|processor| alone.processors.set(processor));
+        }
+        idle::set_shares_cores((alone.processors.count() as usize) < self.contacts.len());
+        let own_descriptor = alone.descriptors[self.me].cast_unsigned();
+        let signature = u64::from(self.contacts[self.me].number) << 32 | u64::from(own_descriptor);
+        self.store(self.layout.signature(segment, lane), signature);
+        Ok(peer)
+    }
+
+    /// Attaches the process that has begun to write `lane`, whose address MPI may not have yet.
+    pub(super) fn attach_caller(&mut self, lane: usize) -> Option<Peer> {
+        let signature = self.load(self.layout.signature(self.segment(self.me), lane));
+        let pid = u32::try_from(signature >> 32).ok()?;
+        let descriptor = i32::try_from(signature & u64::from(u32::MAX)).ok()?;
+        self.attach(pid, descriptor).inspect_err(|why| crate::complain(format_args!("{why}"))).ok()
+    }
+}

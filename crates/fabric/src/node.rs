@@ -1,0 +1,114 @@
+//! All the provider's state in this process, and the moments at which it is snapshotted.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use belay_protocol::{Engine, Epoch};
+
+use crate::idle::Idleness;
+use crate::link::Link;
+use crate::lock::Lock;
+use crate::tables::Operation;
+use crate::{Snapshot, Wiring, complain};
+
+pub struct Node {
+    pub engine: Engine<Operation>,
+    pub link: Link,
+    pub idleness: Idleness,
+    snapshot: Option<Snapshot>,
+}
+
+static NODE: Lock<Option<Node>> = Lock::new(None);
+/// The latest epoch that the agent has asked for.
+static REQUESTED: AtomicU32 = AtomicU32::new(0);
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// Whether an endpoint has been enabled.
+pub fn is_in_use() -> bool {
+    IS_IN_USE.load(Ordering::Relaxed)
+}
+
+pub fn mark_in_use() {
+    IS_IN_USE.store(true, Ordering::Relaxed);
+}
+
+pub fn join(wiring: Wiring<'_>, snapshot: Snapshot) -> io::Result<()> {
+    let mut node = NODE.lock();
+    if node.is_some() {
+        return Err(io::Error::other("the provider was already in use before MPI_Init"));
+    }
+    *node = Some(Node::new(Link::join(wiring)?, Some(snapshot)));
+    Ok(())
+}
+
+/// Starts the provider on its own, unless the process has joined a job.
+pub fn start() -> io::Result<()> {
+    let mut node = NODE.lock();
+    if node.is_none() {
+        *node = Some(Node::new(Link::alone()?, None));
+    }
+    Ok(())
+}
+
+/// Runs `action` under the lock, and then any snapshot that has fallen due.
+#[inline(always)]
+pub fn with<T>(action: impl FnOnce(&mut Node) -> T) -> T {
+    let mut node = NODE.lock();
+    let node = node.as_mut().expect("opening a domain starts the node");
+    let result = action(node);
+    node.snapshot_if_due();
+    result
+}
+
+/// Snapshots `epoch` now or, if the provider is busy, as it finishes. Safe in a signal handler.
+pub fn request_snapshot(epoch: Epoch) {
+    REQUESTED.fetch_max(epoch, Ordering::Relaxed);
+    if let Some(mut node) = NODE.try_lock()
+        && let Some(node) = node.as_mut()
+    {
+        node.snapshot_if_due();
+    }
+}
+
+impl Node {
+    fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
+        let engine = Engine::new(&link, link.me(), link.geometry());
+        Self { engine, link, idleness: Idleness::default(), snapshot }
+    }
+
+    /// Says whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let moved = self.engine.progress(&mut self.link);
+        if moved {
+            self.note_activity();
+        } else {
+            self.idleness.count_poll();
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn snapshot_if_due(&mut self) {
+        let due = REQUESTED.load(Ordering::Relaxed).max(self.engine.snapshot_due().unwrap_or(0));
+        if due > self.engine.epoch() {
+            self.take_snapshot(due);
+        }
+    }
+
+    /// Neither allocates nor frees: another thread may be parked inside `malloc`.
+    #[cold]
+    fn take_snapshot(&mut self, epoch: Epoch) {
+        self.engine.save(&self.link, epoch);
+        let Some(wiring) = self.snapshot.and_then(|snapshot| snapshot(epoch)) else { return };
+        // A request that came while the image was being taken belongs to the old incarnation.
+        REQUESTED.store(epoch, Ordering::Relaxed);
+        let exited = wiring.exited.iter().map(|rank| *rank as usize);
+        if let Err(errno) = self.link.rewire(wiring) {
+            let number = errno.raw_os_error();
+            complain(format_args!("cannot map the shared memory after a restore (errno {number})"));
+            std::process::abort();
+        }
+        self.engine.restore(&mut self.link, exited);
+    }
+}

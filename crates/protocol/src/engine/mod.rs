@@ -1,0 +1,174 @@
+//! One rank's side of the protocol.
+
+mod direct;
+mod receiving;
+mod recovery;
+mod sending;
+
+use std::collections::VecDeque;
+
+use crate::epoch::Epochs;
+use crate::matching::Matcher;
+use crate::ring::{Reader, Writer};
+use crate::{Address, Geometry, Layout, Machine, Peer};
+
+pub use sending::NoRoom;
+
+/// Never blocks, and never snapshots by itself: it leaves alone whatever comes from a later epoch,
+/// and its owner asks [`Engine::snapshot_due`] after each call.
+#[derive(Clone)]
+pub struct Engine<C> {
+    me: Peer,
+    layout: Layout,
+    segment: Address,
+    epochs: Epochs,
+    matcher: Matcher<C>,
+    pairs: Vec<Pair<C>>,
+    /// The lanes that have been used, which are the only ones polled.
+    readers: Vec<Reader>,
+    callers_seen: u64,
+    /// The peers for which something waits that no frame of theirs will set going.
+    busy: Vec<Peer>,
+    /// The source of transfer ids and tickets.
+    serial: u64,
+    is_closed: bool,
+    is_short_of_room: bool,
+    was_restored: bool,
+}
+
+/// All that a rank knows of its traffic with one peer.
+#[derive(Clone)]
+struct Pair<C> {
+    writer: Option<Writer>,
+    has_exited: bool,
+    is_busy: bool,
+    backlog: VecDeque<sending::Outgoing<C>>,
+    replies: VecDeque<sending::Reply<C>>,
+    announced: VecDeque<direct::Announced<C>>,
+    /// The index in `readers`.
+    reader: Option<usize>,
+    pushed: Option<receiving::Pushed<C>>,
+    fetches: VecDeque<direct::Fetch<C>>,
+}
+
+impl<C: Copy> Engine<C> {
+    pub fn new(machine: &impl Machine, me: Peer, geometry: Geometry) -> Self {
+        Self {
+            me,
+            layout: Layout::new(geometry),
+            segment: machine.segment(me),
+            epochs: Epochs::default(),
+            matcher: Matcher::new(),
+            pairs: Vec::new(),
+            readers: Vec::new(),
+            callers_seen: 0,
+            busy: Vec::new(),
+            serial: 0,
+            is_closed: false,
+            is_short_of_room: false,
+            was_restored: false,
+        }
+        .with_pairs(geometry.lanes)
+    }
+
+    fn with_pairs(mut self, count: usize) -> Self {
+        self.pairs.resize_with(count, || Pair {
+            writer: None,
+            has_exited: false,
+            is_busy: false,
+            backlog: VecDeque::new(),
+            replies: VecDeque::new(),
+            announced: VecDeque::new(),
+            reader: None,
+            pushed: None,
+            fetches: VecDeque::new(),
+        });
+        self
+    }
+
+    /// Does what can be done now, and says whether there was anything.
+    #[inline]
+    pub fn progress(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
+        if self.was_restored {
+            self.resume(machine);
+        }
+        let callers = machine.load(self.segment + Layout::CALLER_COUNT);
+        if callers != self.callers_seen {
+            self.callers_seen = callers;
+            self.meet_callers(machine);
+        }
+        let mut moved = false;
+        for index in 0..self.readers.len() {
+            if let Some(slot) = self.readers[index].peek(machine, &mut self.epochs) {
+                self.drain(machine, index, slot);
+                moved = true;
+            }
+        }
+        if !self.busy.is_empty() {
+            moved |= self.serve_busy(machine);
+        }
+        moved
+    }
+
+    /// Whether an acknowledgement could let this rank go on.
+    pub fn awaits_acknowledgements(&self) -> bool {
+        self.is_short_of_room || self.is_closed || !self.busy.is_empty()
+    }
+
+    #[cold]
+    fn meet_callers(&mut self, machine: &mut impl Machine) {
+        for group in 0..self.layout.geometry.lanes.div_ceil(64) {
+            let mut bits = machine.load(self.segment + Layout::CALLER_BITS + 8 * group);
+            for reader in self.readers.iter().filter(|reader| reader.lane_number / 64 == group) {
+                bits &= !(1 << (reader.lane_number % 64));
+            }
+            for lane in (0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| 64 * group + bit) {
+                if let Some(peer) = machine.caller(lane) {
+                    self.pairs[peer].reader = Some(self.readers.len());
+                    self.readers.push(Reader::new(
+                        peer,
+                        lane,
+                        self.layout.lane(self.segment, lane),
+                    ));
+                }
+            }
+        }
+    }
+
+    fn mark_busy(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.pairs[peer].is_busy, true) {
+            self.busy.push(peer);
+        }
+    }
+
+    #[inline(never)]
+    fn serve_busy(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
+        let mut moved = false;
+        for index in (0..self.busy.len()).rev() {
+            let peer = self.busy[index];
+            moved |= self.start_fetches(machine, peer) | self.flush(machine, peer);
+            let pair = &mut self.pairs[peer];
+            pair.is_busy = pair.has_unsent() || pair.fetches.iter().any(direct::Fetch::is_due);
+            if !pair.is_busy {
+                self.busy.swap_remove(index);
+            }
+        }
+        moved
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+}
+
+impl<C> Pair<C> {
+    fn has_unsent(&self) -> bool {
+        !self.backlog.is_empty() || !self.replies.is_empty()
+    }
+
+    #[inline]
+    fn writer(&mut self, machine: &mut impl Machine, layout: &Layout, peer: Peer) -> &mut Writer {
+        self.writer.get_or_insert_with(|| Writer::open(machine, layout, peer))
+    }
+}

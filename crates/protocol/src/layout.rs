@@ -1,0 +1,116 @@
+//! Where things lie in shared memory.
+//!
+//! Each rank receives in its own *segment*: a board, then one *lane* for each possible sender.
+//! Pages are touched only once they are used, so pairs that never talk cost nothing.
+
+use crate::Address;
+
+pub(crate) const LINE_BYTES: usize = 64;
+/// Processors fetch lines in pairs, so words with different writers lie this far apart.
+const APART_BYTES: usize = 2 * LINE_BYTES;
+const PAGE_BYTES: usize = 4096;
+/// The most that the payload areas of one segment hold together, until they are at their smallest.
+const AREAS_BUDGET_BYTES: usize = 4 << 20;
+
+/// The sizes that all ranks of a node agree on.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub lanes: usize,
+    /// Frames in a lane; a power of two.
+    pub slots: usize,
+    /// Bytes of payload in a lane; a power of two.
+    pub area_bytes: usize,
+    /// The most that one frame carries; at most half of the area.
+    pub fragment_bytes: usize,
+    /// Longer messages wait for their receive, and are copied directly.
+    pub push_limit_bytes: usize,
+}
+
+impl Geometry {
+    /// For a node with `lanes` possible senders, of which `expected` are likely.
+    pub fn new(lanes: usize, expected: usize) -> Self {
+        let area_bytes =
+            (AREAS_BUDGET_BYTES / expected.next_power_of_two()).clamp(16 << 10, 256 << 10);
+        Self {
+            lanes,
+            slots: (area_bytes / 256).min(256),
+            area_bytes,
+            fragment_bytes: (area_bytes / 4).min(8 << 10),
+            push_limit_bytes: (area_bytes / 2).min(32 << 10),
+        }
+    }
+}
+
+/// Offsets within a segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub geometry: Geometry,
+    board_bytes: usize,
+    lane_bytes: usize,
+}
+
+impl Layout {
+    /// Two lines of the board that the machine may use as it likes, [`APART_BYTES`] apart.
+    pub const MACHINE_LINES: [usize; 2] = [0, APART_BYTES];
+    /// The owner's epoch, and whether it has closed its last endpoint.
+    pub(crate) const STATE: usize = 2 * APART_BYTES;
+    /// How many lanes are in use.
+    pub(crate) const CALLER_COUNT: usize = 3 * APART_BYTES;
+    /// One bit for each lane in use.
+    pub(crate) const CALLER_BITS: usize = Self::CALLER_COUNT + 8;
+
+    pub fn new(geometry: Geometry) -> Self {
+        assert!(geometry.slots.is_power_of_two() && geometry.area_bytes.is_power_of_two());
+        assert!(2 * geometry.fragment_bytes <= geometry.area_bytes);
+        let board_bytes = Self::CALLER_BITS + 8 * geometry.lanes.div_ceil(64);
+        let lane_bytes = Lane::SLOTS + geometry.slots * LINE_BYTES + geometry.area_bytes;
+        Self { geometry, board_bytes: board_bytes.next_multiple_of(APART_BYTES), lane_bytes }
+    }
+
+    pub fn segment_bytes(&self) -> usize {
+        (self.board_bytes + self.geometry.lanes * self.lane_bytes).next_multiple_of(PAGE_BYTES)
+    }
+
+    /// A word in `lane` where its sender's machine may say who it is.
+    pub fn signature(&self, segment: Address, lane: usize) -> Address {
+        self.lane(segment, lane).claim() + 8
+    }
+
+    pub(crate) fn lane(&self, segment: Address, lane: usize) -> Lane {
+        assert!(lane < self.geometry.lanes);
+        let start = segment + self.board_bytes + lane * self.lane_bytes;
+        Lane { start, slots: self.geometry.slots }
+    }
+}
+
+/// The memory through which one rank sends to another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lane {
+    start: Address,
+    pub slots: usize,
+}
+
+impl Lane {
+    const SLOTS: usize = 2 * APART_BYTES;
+
+    #[inline]
+    pub fn acknowledgement(self) -> Address {
+        self.start
+    }
+
+    /// Decides which of the two copies the second part of a long message.
+    #[inline]
+    pub fn claim(self) -> Address {
+        self.start + APART_BYTES
+    }
+
+    #[inline]
+    pub fn slot(self, index: usize) -> Address {
+        self.start + Self::SLOTS + index * LINE_BYTES
+    }
+
+    #[inline]
+    pub fn area(self) -> Address {
+        self.slot(self.slots)
+    }
+}

@@ -1,0 +1,69 @@
+//! What the protocol needs from the world.
+
+use crate::Completion;
+
+/// A place in a rank's address space, where its own memory and the shared memory both lie.
+pub type Address = usize;
+
+/// A small number for another process, or for this one. In a job it is the rank.
+pub type Peer = usize;
+
+/// A direct copy between two processes was not made, so the bytes must travel in frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refused;
+
+/// What a sleeping peer may want to be woken for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    Frames,
+    Acknowledgements,
+}
+
+/// The engine passes only addresses that it was given: those within a segment, and those of
+/// operations that have not completed.
+pub trait Machine {
+    /// Comes back in an operation's completion.
+    type Context: Copy;
+
+    /// Reads a shared word, with acquire ordering.
+    fn load(&self, at: Address) -> u64;
+    /// Writes a shared word, with release ordering.
+    fn store(&mut self, at: Address, word: u64);
+    /// Compares and swaps a shared word.
+    fn replace(&mut self, at: Address, old: u64, new: u64) -> bool;
+
+    fn read(&self, from: Address, into: &mut [u8]);
+    fn write(&mut self, to: Address, bytes: &[u8]);
+    fn copy(&mut self, to: Address, from: Address, length: usize);
+
+    /// The shared memory in which `peer` receives.
+    fn segment(&self, peer: Peer) -> Address;
+    /// The lane of `peer`'s segment that this rank writes; the same in every incarnation.
+    fn lane_at(&self, peer: Peer) -> usize;
+    /// Who writes `lane` of this rank's segment.
+    fn caller(&mut self, lane: usize) -> Option<Peer>;
+
+    /// Whether `peer` has been started or restored in this incarnation.
+    fn is_present(&self, peer: Peer) -> bool;
+    /// Whether this rank comes before `peer`, in an order that both agree on.
+    fn precedes(&self, peer: Peer) -> bool;
+    /// `peer` is about to be told an address that it will copy from or to.
+    fn admit(&mut self, peer: Peer);
+    fn read_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused>;
+    fn write_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused>;
+
+    fn wake(&mut self, peer: Peer, news: News);
+    fn complete(&mut self, completion: Completion<Self::Context>);
+}
