@@ -197,10 +197,7 @@ impl Machine {
         }
         self.keep_only_checkpoints();
         self.schedule_next_epoch();
-        let may_stop = !matches!(
-            self.phase,
-            Phase::Halting { then: AfterHalt::End(Ending::Finished | Ending::Failed { .. }), .. }
-        );
+        let may_stop = !matches!(self.phase, Phase::Halting { then: AfterHalt::End(_), .. });
         if flight.hold && may_stop {
             // Its clients are answered at the end, when the job can be resumed.
             self.end(Ending::Stopped);
