@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod commands;
 mod mpis;
 mod recovery;
 mod state;

@@ -41,6 +41,7 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
     let (record, notices) = describe_job(command, options, payload)?;
     let working_directory = PathBuf::from(record.working_directory.to_os());
     let directory = JobDirectory::create(options.directory.as_deref(), &working_directory)?;
+    directory.check_owner()?;
     let lock = Lock::acquire(&directory)?;
     if directory.file(JOB).exists() {
         make_way(&directory, options.fresh)?;
@@ -55,6 +56,7 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
 /// Takes a job on from its newest checkpoint, and gives the exit code.
 pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
     let directory = JobDirectory::find(options.directory.as_deref())?;
+    directory.check_owner()?;
     let lock = Lock::acquire(&directory)?;
     let mut record = directory.record()?;
     let status = recorded_status(&directory);

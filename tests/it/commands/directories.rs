@@ -55,7 +55,8 @@ fn the_working_directory_can_be_the_job_directory_and_loses_nothing() {
     }
     for _ in 0..2 {
         let mut run = site.belay();
-        site.output(run.args(["run", "--fresh", "--dir", "."]).arg(&program).arg("halves")).success();
+        site.output(run.args(["run", "--fresh", "--dir", "."]).arg(&program).arg("halves"))
+            .success();
         site.output(site.belay().args(["clean", "."])).success();
     }
     assert!(own.iter().all(|name| site.read(name) == "mine"));
@@ -79,7 +80,9 @@ fn a_stopped_job_can_move_to_a_long_path() {
     fs::remove_file(site.path("gate-0")).unwrap();
     let job = site.spawn(site.belay().arg("resume").arg(&moved));
     job.wait_for_output("resuming from checkpoint 2");
-    site.output(site.belay().arg("checkpoint").arg(&moved)).success().prints("checkpoint 3 saved\n");
+    site.output(site.belay().arg("checkpoint").arg(&moved))
+        .success()
+        .prints("checkpoint 3 saved\n");
     job.open("0");
     job.finish().success();
 }
@@ -127,7 +130,8 @@ impl SmallDisk {
         fs::create_dir(&path).unwrap();
         let options = format!("size={mebibytes}m,mode=700");
         let mut mount = Command::new("mount");
-        if !mount.args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(&path).status().ok()?.success() {
+        if !mount.args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(&path).status().ok()?.success()
+        {
             eprintln!("skipped: only root can mount a small disk");
             return None;
         }
@@ -136,7 +140,8 @@ impl SmallDisk {
 
     fn fill_but_for(&self, bytes: u64) {
         let disk = rustix::fs::statvfs(&self.0).unwrap();
-        let filler = tempfile::NamedTempFile::with_prefix_in("filler", &self.0).unwrap().keep().unwrap().0;
+        let filler =
+            tempfile::NamedTempFile::with_prefix_in("filler", &self.0).unwrap().keep().unwrap().0;
         let length = disk.f_bavail * disk.f_frsize - bytes;
         rustix::fs::fallocate(filler, rustix::fs::FallocateFlags::empty(), 0, length).unwrap();
     }

@@ -29,7 +29,11 @@ fn a_script_that_never_uses_mpi_is_not_a_success() {
 fn a_repeated_crash_ends_the_job_and_shows_the_stacks() {
     let site = Site::new();
     let run = conduct(&site, &need!(Flavor::OpenMpi4), &["crash", "200"]).ranks(3);
-    run.finish().code(139).says("SIGSEGV").says("where the ranks were").says("wait_for_the_culprit");
+    run.finish()
+        .code(139)
+        .says("SIGSEGV")
+        .says("where the ranks were")
+        .says("wait_for_the_culprit");
     assert_eq!(site.status().restarts, 1);
 }
 
@@ -44,7 +48,8 @@ fn checkpoints_before_a_crash_do_not_keep_it_going() {
 #[test]
 fn max_restarts_leaves_a_job_that_can_be_resumed() {
     let site = Site::new();
-    let job = conduct(&site, &need!(Flavor::OpenMpi4), &["wait"]).flags(["--max-restarts", "1"]).start();
+    let job =
+        conduct(&site, &need!(Flavor::OpenMpi4), &["wait"]).flags(["--max-restarts", "1"]).start();
     job.checkpoint();
     job.kill_and_recover(0);
     job.kill_rank(0);

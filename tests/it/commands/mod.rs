@@ -60,7 +60,10 @@ fn status_and_report_follow_the_job_and_outlive_its_images() {
     job.wait_at("0");
     let status = || site.ask("status", &["--json"]).success().json();
     for epoch in 1..=3 {
-        assert_eq!(site.ask("checkpoint", &["--json"]).success().json(), json!({"checkpoint": epoch}));
+        assert_eq!(
+            site.ask("checkpoint", &["--json"]).success().json(),
+            json!({"checkpoint": epoch})
+        );
     }
     let first = layout::epoch(&site.job_directory(), 1);
     job.wait_for("the oldest epoch to go", || (!first.exists()).then_some(()));

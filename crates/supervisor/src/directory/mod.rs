@@ -90,6 +90,15 @@ impl JobDirectory {
         Ok(Self { path, name })
     }
 
+    /// Whoever owns the directory decides what a resumed job runs, and can read its memory.
+    pub(crate) fn check_owner(&self) -> Result<(), Problem> {
+        if fs::metadata(&self.path).is_ok_and(|found| found.uid() != geteuid().as_raw()) {
+            return Err(Problem::new(format!("{} holds another user's job", self.name()))
+                .hint("choose a directory of your own with --dir"));
+        }
+        Ok(())
+    }
+
     /// Where the job's files are; absolute.
     pub fn path(&self) -> &Path {
         &self.path

@@ -43,7 +43,7 @@ impl Driver {
         if !matches!(ending, Ending::Signalled(_)) && !self.machine.is_terminating() {
             drain_fully(&output.console, &mail);
         }
-        code
+        if code == 0 && output.console.has_lost_output() { 1 } else { code }
     }
 
     fn dismiss_agent(&mut self) {

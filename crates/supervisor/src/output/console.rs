@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
@@ -46,6 +46,8 @@ impl Piece {
 
 struct Shared {
     backlog_bytes: AtomicUsize,
+    /// Whether a write has failed for another reason than that the reader had left.
+    lost_output: AtomicBool,
     /// How far each stream has really been written, for a later `resume`.
     positions: File,
     inbox: Inbox,
@@ -59,7 +61,12 @@ pub struct Console {
 impl Console {
     pub fn open(positions: &Path, inbox: Inbox) -> io::Result<Self> {
         let positions = private_file().read(true).open(positions)?;
-        let shared = Arc::new(Shared { backlog_bytes: AtomicUsize::new(0), positions, inbox });
+        let shared = Arc::new(Shared {
+            backlog_bytes: 0.into(),
+            lost_output: false.into(),
+            positions,
+            inbox,
+        });
         let spawn = || {
             let (sender, pieces) = mpsc::channel();
             let mut writer = Writer { shared: shared.clone(), mid_line: false, failed: [false; 2] };
@@ -113,6 +120,10 @@ impl Console {
         self.shared.backlog_bytes.load(Ordering::SeqCst) == 0
     }
 
+    pub fn has_lost_output(&self) -> bool {
+        self.shared.lost_output.load(Ordering::SeqCst)
+    }
+
     fn send(&self, stream: Stream, piece: Piece) {
         self.shared.backlog_bytes.fetch_add(piece.weight(), Ordering::SeqCst);
         self.writers[stream as usize].send(piece).expect("writers outlive the console");
@@ -137,6 +148,7 @@ impl Writer {
                 if let Err(error) = write_all(fd, bytes)
                     && !std::mem::replace(&mut self.failed[stream as usize], true)
                 {
+                    self.shared.lost_output.fetch_or(error != Errno::PIPE, Ordering::SeqCst);
                     self.shared.inbox.post(Message::OutputFailed(stream, error.into()));
                 }
                 self.mid_line = end.bytes > 0;
