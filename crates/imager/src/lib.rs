@@ -1,1 +1,17 @@
 //! Describes a parked rank, and plans its restoration.
+//!
+//! This is the agent's half of imaging. It reads `/proc` and decides, in ordinary Rust; the rank
+//! and the restorer only follow instructions.
+
+pub mod capture;
+mod peer;
+pub mod proc;
+pub mod restore;
+mod staging;
+
+pub use staging::Staging;
+
+/// Every size here is an address or a part of memory, on a 64-bit machine.
+fn size(bytes: u64) -> usize {
+    usize::try_from(bytes).expect("addresses have 64 bits")
+}

@@ -8,7 +8,7 @@
 
 mod x86_64;
 
-pub use x86_64::{code, enter, jump_to};
+pub use x86_64::{NOT_IMPLEMENTED, code, enter, jump_to};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The start of the restorer's memory. All addresses are absolute.

@@ -88,3 +88,6 @@ pub fn jump_to(target: u64) -> [u8; 12] {
     code[2..10].copy_from_slice(&target.to_le_bytes());
     code
 }
+
+/// Machine code that returns `-ENOSYS`: `mov rax, -38; ret`.
+pub const NOT_IMPLEMENTED: [u8; 12] = [0x48, 0xc7, 0xc0, 0xda, 0xff, 0xff, 0xff, 0xc3, 0, 0, 0, 0];
