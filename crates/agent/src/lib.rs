@@ -1,5 +1,59 @@
 //! Starts, watches, images and restores the ranks of one node.
+//!
+//! One thread owns all state, in [`node::Node`]. Whatever may block runs on a thread of its own
+//! and posts its result back.
 
-pub fn run() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod binding;
+mod calls;
+mod checkpoint;
+mod halt;
+mod input;
+mod mailbox;
+mod memory;
+mod node;
+mod processes;
+mod recovery;
+mod slot;
+mod staging;
+mod symbols;
+mod system;
+
+use std::io;
+use std::process::ExitCode;
+
+use belay_control::node::{Event, Job};
+use belay_control::{Problem, stream};
+
+use crate::node::{Node, Supervisor};
+
+/// Serves the supervisor on standard input and output, until it hangs up.
+pub fn run() -> ExitCode {
+    let (Ok(supervisor), Ok(job)) = (Supervisor::new(), stream::receive::<Job>(&mut io::stdin()))
+    else {
+        eprintln!("belay: `belay agent` is started by `belay run`, not by hand");
+        return ExitCode::FAILURE;
+    };
+    match Node::new(job, &supervisor).and_then(|mut node| node.serve()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(problem) => {
+            supervisor.tell(&Event::Fatal(problem));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Makes the problem for an error that stopped the agent from doing `what`.
+fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Problem {
+    move |error| Problem::new(format!("cannot {what}: {error}"))
+}
+
+/// Maps each rank's item on a thread of its own.
+fn in_parallel<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }

@@ -16,6 +16,7 @@ pub struct Process {
     pub working_directory: OsString,
     /// How much of the job's standard input the rank had taken.
     pub input_offset: u64,
+    pub has_finalised: bool,
     /// Where the restorer hands over to the rank library.
     pub entry: u64,
     /// The addresses that `PR_SET_MM_MAP` takes, in its order.
@@ -123,16 +124,39 @@ pub struct Descriptor {
 pub enum Object {
     Agent(Role),
     Path(OsString),
-    Unnamed { index: usize },
+    Unnamed {
+        index: usize,
+    },
     /// The flags say which end.
-    Pipe { index: usize },
-    SocketPair { index: usize, end: usize },
+    Pipe {
+        index: usize,
+    },
+    SocketPair {
+        index: usize,
+        end: usize,
+    },
     /// Neither bound nor connected.
-    Socket { family: u16, kind: u32, protocol: u32 },
-    Event { count: u64, is_semaphore: bool },
-    Timer { clock: u32, left: Duration, interval: Duration, ticks: u64 },
-    Signals { mask: u64 },
-    Epoll { watches: Vec<Watch> },
+    Socket {
+        family: u16,
+        kind: u32,
+        protocol: u32,
+    },
+    Event {
+        count: u64,
+        is_semaphore: bool,
+    },
+    Timer {
+        clock: u32,
+        left: Duration,
+        interval: Duration,
+        ticks: u64,
+    },
+    Signals {
+        mask: u64,
+    },
+    Epoll {
+        watches: Vec<Watch>,
+    },
 }
 
 /// A descriptor that the agent gives to a rank, and gives anew to a restored one.

@@ -32,7 +32,8 @@ impl Writer {
 
     fn file(&mut self) -> io::Result<&File> {
         if self.file.is_none() {
-            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&self.path)?;
+            let file =
+                OpenOptions::new().write(true).create_new(true).mode(0o600).open(&self.path)?;
             // Direct I/O costs a tenth of the processor time and spares the page cache. A file
             // system that refuses it gets ordinary writes.
             let _ = fcntl_setfl(&file, OFlags::DIRECT);

@@ -157,6 +157,15 @@ impl Proc {
         Ok(children)
     }
 
+    /// Whether the process has gone or is going, which shows well before its parent is told.
+    pub fn is_dying(self) -> bool {
+        const EXITING: u64 = 4;
+        const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
+        let is_well =
+            |[flags, pending]: [u64; 2]| flags & EXITING == 0 && pending & KILL_PENDING == 0;
+        !self.statistics([9, 31]).is_ok_and(is_well)
+    }
+
     /// Fields of `stat`, by their numbers in proc(5).
     pub fn statistics<const N: usize>(self, numbers: [usize; N]) -> io::Result<[u64; N]> {
         let text = self.text("stat")?;

@@ -18,8 +18,9 @@ pub struct Staging {
     memory: NonNull<u8>,
     length: u64,
     resident: u64,
-    /// How many bytes of a whole snapshot it holds.
+    /// How many bytes of the last snapshot it holds.
     pub(crate) filled: u64,
+    pub(crate) from_files: u64,
 }
 
 // SAFETY: the mapping belongs to the value, like a `Vec`'s memory.
@@ -36,13 +37,18 @@ impl Staging {
         let memory =
             unsafe { mm::mmap(null_mut(), size(length), access, MapFlags::SHARED, &file, 0)? };
         let memory = NonNull::new(memory.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let staging = Self { file, memory, length, resident: 0, filled: 0 };
+        let staging = Self { file, memory, length, resident: 0, filled: 0, from_files: 0 };
         staging.advise(0, length, libc::MADV_DONTFORK);
         Ok(staging)
     }
 
     pub fn capacity(&self) -> u64 {
         self.length
+    }
+
+    /// How much of the last snapshot came from files and shared memory.
+    pub fn bytes_from_files(&self) -> u64 {
+        self.from_files
     }
 
     /// The memory that it takes now.
@@ -66,7 +72,9 @@ impl Staging {
     /// Only for advice that changes speed; an older kernel ignores it.
     fn advise(&self, start: u64, length: u64, advice: i32) {
         // SAFETY: the range is inside the mapping, and no advice used here changes its contents.
-        unsafe { libc::madvise(self.memory.as_ptr().add(size(start)).cast(), size(length), advice) };
+        unsafe {
+            libc::madvise(self.memory.as_ptr().add(size(start)).cast(), size(length), advice)
+        };
     }
 
     pub(crate) fn identity(&self) -> io::Result<u64> {

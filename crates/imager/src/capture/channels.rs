@@ -106,7 +106,10 @@ fn outside(lent: &Lent) -> Refusal {
     let address = address.or_else(|| Some(("bound to", net::getsockname(&lent.file).ok()?)));
     let detail = address.map(|(how, address)| format!(" {how} {address:?}")).unwrap_or_default();
     Refusal::lasting(
-        format!("its descriptor {} is a socket{detail}, which leads outside the rank", lent.number()),
+        format!(
+            "its descriptor {} is a socket{detail}, which leads outside the rank",
+            lent.number()
+        ),
         "checkpoints go on once the program has closed it",
     )
 }

@@ -65,6 +65,9 @@ impl Data {
                 "it cannot map the staging area; is its address space limited (ulimit -v)?",
             ));
         }
+        let indirect =
+            self.segments.iter().filter(|segment| !matches!(segment.source, Source::Rank));
+        staging.from_files = indirect.map(|segment| segment.span.end - segment.span.start).sum();
         let overflow = self.bytes.saturating_sub(length).next_multiple_of(CHUNK_BYTES as u64);
         for start in (0..overflow).step_by(size(length)) {
             self.fill(start..overflow.min(start + length), rank, staging)?;

@@ -13,7 +13,8 @@ use rustix::fs::{FileType, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
 use super::{Description, Refusal, fdinfo};
 
 /// Devices with no state of their own.
-const PLAIN_DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+const PLAIN_DEVICES: [&str; 5] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 
 /// One of the rank's open file descriptions, on loan.
 pub struct Lent {
@@ -96,7 +97,8 @@ impl Description<'_> {
                     is_deleted,
                     info,
                 };
-                let candidates = by_inode.entry((lent.status.st_dev, lent.status.st_ino)).or_default();
+                let candidates =
+                    by_inode.entry((lent.status.st_dev, lent.status.st_ino)).or_default();
                 let mut original = None;
                 for &index in &*candidates {
                     if all[index].name == lent.name && all[index].is_duplicate_of(&lent)? {
@@ -122,7 +124,9 @@ impl Description<'_> {
         }
         let name = lent.name.to_string_lossy();
         if let Some(kind) = name.strip_prefix("anon_inode:") {
-            return fdinfo::kernel_object(kind, &lent.info).map(Some).ok_or_else(|| unsavable(lent));
+            return fdinfo::kernel_object(kind, &lent.info)
+                .map(Some)
+                .ok_or_else(|| unsavable(lent));
         }
         let file = (lent.status.st_dev, lent.status.st_ino);
         let is_unnamed = lent.is_deleted || self.surroundings.is_fleeting(&lent.name);

@@ -20,8 +20,8 @@ use belay_control::parked::{Instruction, Introduction};
 use belay_image::Writer;
 use belay_image::process::{Process, Role};
 
-pub(crate) use self::fdinfo::flags as open_flags;
 use self::data::Data;
+pub(crate) use self::fdinfo::flags as open_flags;
 use self::unnamed::UnnamedFiles;
 use crate::Staging;
 use crate::peer::Peer;

@@ -70,7 +70,11 @@ impl UnnamedFiles {
             if let Some(opened) = opened {
                 unnamed.bytes = opened.metadata()?.len();
                 for run in written_runs(&opened)? {
-                    unnamed.saved.push(data.add(Source::File(opened.clone()), run.clone(), run.start));
+                    unnamed.saved.push(data.add(
+                        Source::File(opened.clone()),
+                        run.clone(),
+                        run.start,
+                    ));
                 }
             } else {
                 for (addresses, offset) in views {

@@ -34,7 +34,9 @@ pub fn place(program: &mut Program, process: &Process, target: Proc, mut held: H
     let before = program.open.clone();
     let mut spare = 0;
     let singles = [&mut held.connection, &mut held.pages];
-    for number in singles.into_iter().chain(&mut held.unnamed).chain(held.opens.iter_mut().flatten()) {
+    for number in
+        singles.into_iter().chain(&mut held.unnamed).chain(held.opens.iter_mut().flatten())
+    {
         spare = program.free_descriptor(spare, |free| !wanted.contains(&free));
         program.duplicate(*number, spare);
         *number = spare;
@@ -95,14 +97,20 @@ pub fn finish(program: &mut Program, process: &Process, held: &Held) {
             // A watch outlives its descriptor while a duplicate is open; it cannot be named again.
             for watch in watches {
                 if program.open.contains(&watch.descriptor) {
-                    let event = program.data(&[watch.events.as_bytes(), watch.data.as_bytes()].concat());
+                    let event =
+                        program.data(&[watch.events.as_bytes(), watch.data.as_bytes()].concat());
                     let add = word(libc::EPOLL_CTL_ADD);
-                    program.call(libc::SYS_epoll_ctl, [number, add, word(watch.descriptor), event], 0);
+                    program.call(
+                        libc::SYS_epoll_ctl,
+                        [number, add, word(watch.descriptor), event],
+                        0,
+                    );
                 }
             }
         }
         for lock in &open.locks {
-            let name = if let Object::Path(path) = &open.object { path } else { OsStr::new("a file") };
+            let name =
+                if let Object::Path(path) = &open.object { path } else { OsStr::new("a file") };
             program.in_order_to(format!("lock {} again", name.display()));
             take_lock(program, number, lock);
         }

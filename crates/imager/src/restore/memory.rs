@@ -68,7 +68,8 @@ pub fn replace(
 }
 
 fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) {
-    let (start, length) = (mapping.addresses.start, mapping.addresses.end - mapping.addresses.start);
+    let (start, length) =
+        (mapping.addresses.start, mapping.addresses.end - mapping.addresses.start);
     let (flags, descriptor, offset) = match mapping.backing {
         Backing::Anonymous => (libc::MAP_ANONYMOUS, -1, 0),
         Backing::Unnamed { index, offset } => (0, held.unnamed[index], offset),
@@ -80,7 +81,8 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
     program.in_order_to(format!("map {length} bytes at {start:#x}"));
     let filling = if mapping.saved.is_empty() { 0 } else { libc::PROT_READ | libc::PROT_WRITE };
     let protection = if filling == 0 { mapping.protection } else { filling };
-    let [how, flags, file] = [protection, flags | mapping.flags | libc::MAP_FIXED, descriptor].map(word);
+    let [how, flags, file] =
+        [protection, flags | mapping.flags | libc::MAP_FIXED, descriptor].map(word);
     program.call(libc::SYS_mmap, [start, length, how, flags, file, offset], start);
     if matches!(mapping.backing, Backing::File { .. }) {
         program.close(descriptor);
@@ -105,7 +107,8 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
         }
     }
     for guard in &mapping.guards {
-        program.attempt(libc::SYS_madvise, [guard.start, guard.end - guard.start, MADV_GUARD_INSTALL]);
+        program
+            .attempt(libc::SYS_madvise, [guard.start, guard.end - guard.start, MADV_GUARD_INSTALL]);
     }
     if protection != mapping.protection {
         program.call(libc::SYS_mprotect, [start, length, word(mapping.protection)], 0);

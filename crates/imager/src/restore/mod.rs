@@ -50,7 +50,8 @@ impl Verified {
     /// Whether `candidate` has the imaged program and arguments.
     pub fn resembles(&self, candidate: Proc) -> bool {
         candidate.link("exe").is_ok_and(|(path, _)| path == self.process().executable)
-            && fs::read(candidate.path("cmdline")).is_ok_and(|found| found == self.process().arguments)
+            && fs::read(candidate.path("cmdline"))
+                .is_ok_and(|found| found == self.process().arguments)
     }
 
     /// Checks that the files whose pages the image leaves out are as they were.
@@ -66,23 +67,24 @@ impl Verified {
                     "has been replaced or changed since the checkpoint".to_owned()
                 }
             };
-            return Err(Problem::new(format!("it needs {}, which {what}", file.path.display())).hint(
-                "put the file back as it was, with its modification time (`cp -p`), and run \
+            return Err(Problem::new(format!("it needs {}, which {what}", file.path.display()))
+                .hint(
+                    "put the file back as it was, with its modification time (`cp -p`), and run \
                  `belay resume`; or start over with `belay run --fresh`",
-            ));
+                ));
         }
         Ok(())
     }
 
     /// Restores the image into `target`, which waits on `connection`. Returns once the restorer
-    /// has finished, or the process has gone.
+    /// has finished, or the process has gone. After an error it waits on until it is killed.
     pub fn restore(
         &self,
-        connection: OwnedFd,
+        connection: &OwnedFd,
         target: Proc,
-        supply: &mut dyn FnMut(Role) -> io::Result<OwnedFd>,
+        supply: &dyn Fn(Role) -> io::Result<OwnedFd>,
     ) -> io::Result<()> {
-        let peer = Peer(connection);
+        let peer = Peer(connection.try_clone()?);
         peer.tell(&Reply::TakeOver, &[])?;
         peer.tell(&TakeoverStep::NameConnection, &[])?;
         let connection = peer.hear()?.0;
@@ -108,11 +110,8 @@ impl Verified {
         peer.tell(&TakeoverStep::Run { address, length: bytes.len() as u64 }, &[file.as_fd()])?;
         let mut report = [0; size_of::<Failure>()];
         let count = rustix::io::retry_on_intr(|| rustix::io::read(&peer.0, &mut report))?;
-        Failure::read_from_bytes(&report[..count]).map_or(Ok(()), |failure| {
-            // The process waits on this connection; it must not exit before it is killed.
-            std::mem::forget(peer);
-            Err(program.explain(failure))
-        })
+        Failure::read_from_bytes(&report[..count])
+            .map_or(Ok(()), |failure| Err(program.explain(failure)))
     }
 }
 

@@ -25,17 +25,14 @@ pub struct Objects {
     pub unnamed: Vec<File>,
 }
 
-pub fn make(
-    image: &Verified,
-    supply: &mut dyn FnMut(Role) -> io::Result<OwnedFd>,
-) -> io::Result<Objects> {
+pub fn make(image: &Verified, supply: &dyn Fn(Role) -> io::Result<OwnedFd>) -> io::Result<Objects> {
     let process = image.process();
     let unnamed = process.unnamed_files.iter().map(|file| unnamed_file(image, file));
     let unnamed = unnamed.collect::<io::Result<Vec<_>>>()?;
     // An end that the rank did not have is closed when these are dropped, as it was before.
     let pipes = process.pipes.iter().map(filled_pipe).collect::<io::Result<Vec<_>>>()?;
     let pairs = process.socket_pairs.iter().map(filled_pair).collect::<io::Result<Vec<_>>>()?;
-    let mut make_open = |open: &Open| -> io::Result<Option<OwnedFd>> {
+    let make_open = |open: &Open| -> io::Result<Option<OwnedFd>> {
         let flags = OFlags::from_bits_retain(open.flags);
         let made = match open.object {
             Object::Path(_) => return Ok(None),
@@ -61,7 +58,7 @@ pub fn make(
         fs::fcntl_setfl(&made, flags & (OFlags::NONBLOCK | OFlags::APPEND))?;
         Ok(Some(made))
     };
-    let opens = process.opens.iter().map(&mut make_open).collect::<io::Result<_>>()?;
+    let opens = process.opens.iter().map(make_open).collect::<io::Result<_>>()?;
     Ok(Objects { opens, unnamed })
 }
 
@@ -98,7 +95,8 @@ fn filled_pipe(saved: &Pipe) -> io::Result<(OwnedFd, File)> {
 
 fn filled_pair(saved: &SocketPair) -> io::Result<[OwnedFd; 2]> {
     let kind = SocketType::from_raw(saved.kind);
-    let ends: [_; 2] = net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?.into();
+    let ends: [_; 2] =
+        net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?.into();
     for (sender, messages) in ends.iter().rev().zip(&saved.unread) {
         for message in messages {
             if net::send(sender, message, SendFlags::DONTWAIT)? < message.len() {

@@ -54,7 +54,8 @@ pub fn shelter(
         vdso.parts.push((region.name.clone(), region.addresses.clone()));
         if region.name == "[vdso]" {
             vdso.code = vec![0; size(region.length())];
-            File::open(target.path("mem"))?.read_exact_at(&mut vdso.code, region.addresses.start)?;
+            File::open(target.path("mem"))?
+                .read_exact_at(&mut vdso.code, region.addresses.start)?;
         }
     }
     move_parts(program, &mut vdso.parts, address);
@@ -74,7 +75,8 @@ impl Sheltered {
             return Ok(());
         }
         // Another kernel: its vdso stays here, and a copy of the old one passes calls on.
-        let new_start = code_start(&self.vdso).ok_or(io::Error::other("this kernel has no vdso"))?;
+        let new_start =
+            code_start(&self.vdso).ok_or(io::Error::other("this kernel has no vdso"))?;
         let code = forwarding(&old.code, &self.vdso.code, new_start).map_err(io::Error::other)?;
         program.in_order_to("stand in for the old kernel's vdso");
         let both = word(libc::PROT_READ | libc::PROT_WRITE);
@@ -94,7 +96,8 @@ impl Sheltered {
 
 /// `old` with each function replaced by a jump to its namesake in `new`, which is at `new_start`.
 fn forwarding(old: &[u8], new: &[u8], new_start: u64) -> object::Result<Vec<u8>> {
-    let (before, after) = (ElfFile64::<LittleEndian>::parse(old)?, ElfFile64::<LittleEndian>::parse(new)?);
+    let (before, after) =
+        (ElfFile64::<LittleEndian>::parse(old)?, ElfFile64::<LittleEndian>::parse(new)?);
     let mut code = old.to_vec();
     for function in before.dynamic_symbols().filter(|symbol| symbol.kind() == SymbolKind::Text) {
         let namesake = after.dynamic_symbols().find(|symbol| symbol.name() == function.name());

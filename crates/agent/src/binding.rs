@@ -1,0 +1,72 @@
+//! Shares the node's cores out among its ranks.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// The hardware threads of one core.
+type Core = Vec<usize>;
+
+#[derive(Debug, PartialEq)]
+pub struct Share {
+    /// Empty if the rank may run anywhere.
+    pub processors: Vec<usize>,
+    pub cores: usize,
+}
+
+impl Share {
+    pub fn as_set(&self) -> Option<CpuSet> {
+        let mut set = CpuSet::new();
+        self.processors.iter().for_each(|&processor| set.set(processor));
+        (!self.processors.is_empty()).then_some(set)
+    }
+}
+
+/// The cores that this process may use, neighbours together.
+pub fn cores() -> Vec<Core> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let mut cores: BTreeMap<_, Core> = BTreeMap::new();
+    for processor in (0..CpuSet::MAX_CPU).filter(|&processor| allowed.is_set(processor)) {
+        let first_in = |list: &str| -> Option<usize> {
+            let path = format!("/sys/devices/system/cpu/cpu{processor}/topology/{list}");
+            fs::read_to_string(path).ok()?.trim().split([',', '-']).next()?.parse().ok()
+        };
+        let place =
+            (first_in("core_siblings_list"), first_in("thread_siblings_list").unwrap_or(processor));
+        cores.entry(place).or_default().push(processor);
+    }
+    cores.into_values().collect()
+}
+
+/// Gives each rank an equal run of whole cores, or else of hardware threads. With fewer even of
+/// those, the scheduler does better than any fixed choice.
+pub fn share_out(cores: &[Core], ranks: usize) -> Vec<Share> {
+    let threads: Vec<Core> = cores.iter().flatten().map(|&thread| vec![thread]).collect();
+    let units = if ranks <= cores.len() { cores } else { &threads };
+    let each = units.len() / ranks.max(1);
+    let share = |rank: usize| {
+        // Left-over units are spread out, so that every socket gets its part of the ranks.
+        let first = rank * units.len() / ranks;
+        Share { processors: units[first..first + each].concat(), cores: each.max(1) }
+    };
+    (0..ranks).map(share).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn processors(ranks: usize) -> Vec<Vec<usize>> {
+        let cores = [vec![0, 4], vec![1, 5], vec![2, 6], vec![3, 7]];
+        share_out(&cores, ranks).into_iter().map(|share| share.processors).collect()
+    }
+
+    #[test]
+    fn ranks_get_whole_cores_then_threads_then_nothing() {
+        assert_eq!(processors(2), [[0, 4, 1, 5], [2, 6, 3, 7]]);
+        assert_eq!(processors(3), [[0, 4], [1, 5], [2, 6]]);
+        assert_eq!(processors(8), [[0], [4], [1], [5], [2], [6], [3], [7]]);
+        assert!(processors(9).iter().all(Vec::is_empty));
+    }
+}

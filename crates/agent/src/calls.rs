@@ -1,0 +1,203 @@
+//! Answers the job's processes.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+use std::{io, thread};
+
+use belay_control::node::{Event, Job, MpiUse, Secret};
+use belay_control::rank::{Call, Launcher, Reply, Request};
+use belay_control::{Problem, Rank, layout, packet};
+use belay_image::process::Role;
+use belay_imager::proc::Proc;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::mailbox::Mailbox;
+use crate::node::Node;
+use crate::slot::MpiProcess;
+use crate::{cannot, symbols};
+
+/// How long a new connection may stay silent before its thread is taken back.
+const GREETING_PATIENCE: Duration = Duration::from_secs(600);
+
+/// The same when the job is resumed, since restored processes remember it.
+pub fn socket_name(job: &Job) -> String {
+    format!("belay-agent-{:016x}", job.token)
+}
+
+pub fn listen(job: &Job, mailbox: Mailbox) -> Result<(), Problem> {
+    let bind = || {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let listener = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        net::bind(&listener, &SocketAddrUnix::new_abstract_name(socket_name(job).as_bytes())?)?;
+        net::listen(&listener, i32::MAX).map(|()| listener)
+    };
+    let listener = bind().map_err(|error| {
+        cannot("listen for the ranks")(error).hint("is a copy of this job running on this machine?")
+    })?;
+    let secret = job.secret;
+    thread::spawn(move || {
+        loop {
+            let Ok(socket) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
+                // Out of descriptors, most likely; the caller stays in the queue.
+                thread::sleep(Duration::from_millis(10));
+                continue;
+            };
+            let peer = sockopt::socket_peercred(&socket);
+            if let Some(peer) = peer.ok().filter(|peer| peer.uid == rustix::process::geteuid()) {
+                let (mailbox, process) = (mailbox.clone(), Proc(peer.pid.as_raw_nonzero().get()));
+                thread::spawn(move || greet(Caller { socket, process }, &secret, &mailbox));
+            }
+        }
+    });
+    Ok(())
+}
+
+pub struct Caller {
+    pub socket: OwnedFd,
+    pub process: Proc,
+}
+
+impl Caller {
+    /// A caller that has died needs no answer, and its death is noticed elsewhere.
+    pub fn answer(&self, reply: &Reply, attached: &[BorrowedFd<'_>]) {
+        let _ = packet::send(&self.socket, &mut vec![0; packet::MAX_BYTES], reply, attached);
+    }
+
+    fn has_hung_up(&self) -> bool {
+        let mut entries = [PollFd::new(&self.socket, PollFlags::empty())];
+        poll(&mut entries, Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
+    let (socket, mut buffer) = (&caller.socket, vec![0; packet::MAX_BYTES]);
+    sockopt::set_socket_timeout(socket, Timeout::Recv, Some(GREETING_PATIENCE))?;
+    // Only the job's owner gets this far, so the comparison's timing tells nobody anything.
+    let count = rustix::io::read(socket, &mut buffer)?;
+    if buffer[..count] != *secret {
+        return Ok(());
+    }
+    sockopt::set_socket_timeout(socket, Timeout::Recv, None)?;
+    let Call { rank, request } = packet::receive(socket, &mut buffer, drop)?;
+    match request {
+        Request::NotParked { epoch } => {
+            let reason = packet::receive(socket, &mut buffer, drop)?;
+            mailbox.post(move |node| node.not_parked(rank, epoch, reason));
+        }
+        Request::Stack => {
+            let addresses: Vec<u64> = packet::receive(socket, &mut buffer, drop)?;
+            let frames = symbols::name_frames(caller.process, &addresses);
+            mailbox.post(move |node| {
+                let slot = node.slots.get_mut(&rank);
+                if let Some(slot) = slot.filter(|slot| slot.mpi_pid() == Some(caller.process)) {
+                    slot.stack = Some(frames);
+                }
+                drop(caller);
+            });
+        }
+        request => mailbox.post(move |node| node.answer(rank, request, caller)),
+    }
+    Ok(())
+}
+
+impl Node<'_> {
+    fn answer(&mut self, rank: Rank, request: Request, caller: Caller) {
+        // A call may outlive its process, and even its incarnation.
+        let Some(slot) = self.slots.get_mut(&rank).filter(|_| !caller.has_hung_up()) else {
+            return;
+        };
+        match request {
+            Request::Journal => {
+                let directory = layout::journal(&self.job.directory);
+                caller.answer(&Reply::Journal { directory }, &[]);
+            }
+            Request::Join(launcher) => self.join(rank, launcher, caller),
+            Request::Initialised => {
+                slot.mpi_use = MpiUse::Initialised;
+                caller.answer(&Reply::Done, &[]);
+                self.tell(Event::Ready { rank });
+            }
+            Request::Finalised => {
+                slot.mpi_use = MpiUse::Finalised;
+                caller.answer(&Reply::Done, &[]);
+            }
+            Request::Abort { code } => {
+                slot.unanswered.push(caller.socket);
+                self.aborted(rank, code);
+            }
+            Request::Refuse(problem) => {
+                slot.unanswered.push(caller.socket);
+                self.drain_output(rank);
+                self.tell(Event::Fatal(problem));
+            }
+            Request::ChildKilled { pid, signal } if slot.mpi_pid() == Some(Proc(pid)) => {
+                slot.unanswered.push(caller.socket);
+                self.died(rank, Some(signal));
+            }
+            Request::ChildKilled { signal, .. } => {
+                // Pipelines end that way all the time.
+                slot.killed_child =
+                    Some(signal).filter(|&one| one != libc::SIGPIPE).or(slot.killed_child);
+                caller.answer(&Reply::Done, &[]);
+            }
+            Request::Takeover { certain } => self.consider_takeover(rank, certain, caller),
+            Request::Restored => self.restored(rank, &caller),
+            Request::Parked { epoch } => self.parked(rank, epoch, caller),
+            Request::NotParked { .. } | Request::Stack => unreachable!("`greet` takes these"),
+        }
+    }
+
+    /// Makes `process` the one that stands for the rank; false if it has died already.
+    pub fn adopt(&mut self, rank: Rank, process: Proc) -> bool {
+        let (Some(slot), Ok(mpi)) = (self.slots.get_mut(&rank), MpiProcess::new(process)) else {
+            return false;
+        };
+        slot.mpi = Some(mpi);
+        self.tell(Event::Process { rank, pid: process.0 });
+        true
+    }
+
+    fn join(&mut self, rank: Rank, launcher: Launcher, caller: Caller) {
+        if let Some(slot) = self.slots.get_mut(&rank).filter(|slot| slot.mpi_pid().is_some()) {
+            slot.unanswered.push(caller.socket);
+            let problem =
+                Problem::new(format!("the command of rank {rank} starts a second MPI process"));
+            return self
+                .tell(Event::Fatal(problem.hint("give each MPI program its own `belay run`")));
+        }
+        if !self.adopt(rank, caller.process) {
+            return;
+        }
+        let services = self.services.clone();
+        self.work(
+            move || services.connect(rank, &launcher),
+            move |node, connection| {
+                let (Some(slot), Some(incarnation)) =
+                    (node.slots.get_mut(&rank), &node.incarnation)
+                else {
+                    return;
+                };
+                let connection = connection.and_then(|connection| {
+                    let known = connection
+                        .socket
+                        .iter()
+                        .try_for_each(|one| slot.roles.add(one, Role::Pmi1));
+                    known.map(|()| connection).map_err(cannot("serve PMI"))
+                });
+                match connection {
+                    Ok(belay_pmi::Connection { environment, socket }) => {
+                        let attached = [&incarnation.shared_memory].into_iter().chain(&socket);
+                        let reply = Reply::Joined { placement: incarnation.placement, environment };
+                        caller.answer(&reply, &attached.map(AsFd::as_fd).collect::<Vec<_>>());
+                    }
+                    Err(problem) => {
+                        slot.unanswered.push(caller.socket);
+                        node.tell(Event::Fatal(problem));
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,272 @@
+//! The agent's part in an epoch: snapshots into staging, then images and files to disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use belay_control::node::{Event, MpiUse};
+use belay_control::rank::SNAPSHOT_SIGNAL;
+use belay_control::{Epoch, Problem, Rank, layout};
+use belay_image::process::Role;
+use belay_image::{Label, Writer};
+use belay_imager::Staging;
+use belay_imager::capture::{Assumptions, Claim, ParkedRank, Refusal, Surroundings};
+use belay_imager::proc::{self, Proc};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::calls::Caller;
+use crate::node::Node;
+use crate::staging::StagingAreas;
+use crate::{cannot, system};
+
+/// The signal does nothing if it finds the provider busy on another thread, so it is repeated.
+const FIRST_REMINDER: Duration = Duration::from_millis(2);
+/// After this long without an answer, the other ranks may change their files again.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Checkpoints {
+    pub areas: StagingAreas,
+    current: Option<Current>,
+}
+
+struct Current {
+    epoch: Epoch,
+    began: Instant,
+    next_signal: Instant,
+    unanswered: BTreeSet<Rank>,
+    /// Ranks that stay parked, if the job is about to stop.
+    held: Option<Vec<ParkedRank>>,
+    assumptions: BTreeMap<Rank, Assumptions>,
+}
+
+impl Checkpoints {
+    pub fn end_epoch(&mut self) {
+        self.current = None;
+    }
+
+    fn current(&mut self, epoch: Epoch) -> Option<&mut Current> {
+        self.current.as_mut().filter(|current| current.epoch == epoch)
+    }
+}
+
+impl Node<'_> {
+    pub fn begin_epoch(&mut self, epoch: Epoch, hold: bool) {
+        let (now, running) =
+            (Instant::now(), self.slots.iter().filter(|(_, slot)| !slot.has_ended));
+        self.checkpoints.current = Some(Current {
+            epoch,
+            began: now,
+            next_signal: now,
+            unanswered: running.map(|(&rank, _)| rank).collect(),
+            held: hold.then(Vec::new),
+            assumptions: BTreeMap::new(),
+        });
+    }
+
+    /// Signals the ranks that have yet to park, and says when to look again.
+    pub fn tend_checkpoints(&mut self) -> Option<Instant> {
+        let next_look = self.checkpoints.areas.give_back_if_short();
+        let Some(current) = self.checkpoints.current.as_mut() else { return next_look };
+        current.unanswered.retain(|rank| self.slots.get(rank).is_some_and(|slot| !slot.has_ended));
+        if current.unanswered.is_empty() {
+            return next_look;
+        }
+        let (now, epoch, waited) = (Instant::now(), current.epoch, current.began.elapsed());
+        if now < current.next_signal {
+            return Some(current.next_signal);
+        }
+        let next_signal = now + FIRST_REMINDER.max(waited / 4);
+        current.next_signal = next_signal;
+        for rank in current.unanswered.clone() {
+            match &self.slots[&rank].mpi {
+                _ if waited > PATIENCE => {
+                    self.not_parked(rank, epoch, "it does not answer; is it stopped?".into());
+                }
+                Some(mpi) if takes_snapshot_signal(mpi.process) => {
+                    let _ = system::send_snapshot_signal(mpi.pidfd.as_fd(), epoch);
+                }
+                // A command that is about to end gets a moment to do so.
+                _ if waited < 50 * FIRST_REMINDER => {}
+                _ => {
+                    let reason =
+                        "its MPI process has finished, but the rest of its command has not";
+                    self.not_parked(rank, epoch, reason.into());
+                }
+            }
+        }
+        Some(next_signal)
+    }
+
+    /// Whether this is the rank's first answer for the epoch in flight.
+    fn is_awaited(&mut self, rank: Rank, epoch: Epoch) -> bool {
+        self.checkpoints.current(epoch).is_some_and(|current| current.unanswered.remove(&rank))
+    }
+
+    pub fn not_parked(&mut self, rank: Rank, epoch: Epoch, reason: String) {
+        if self.is_awaited(rank, epoch) {
+            self.not_saved(rank, epoch, Refusal { problem: Problem::new(reason), passing: true });
+        }
+    }
+
+    fn not_saved(&self, rank: Rank, epoch: Epoch, Refusal { mut problem, passing }: Refusal) {
+        problem.cause = format!("rank {rank} cannot be saved: {}", problem.cause);
+        self.tell(Event::NotSaved { rank: Some(rank), epoch, problem, passing });
+    }
+
+    pub fn parked(&mut self, rank: Rank, epoch: Epoch, caller: Caller) {
+        let started = Instant::now();
+        if !self.is_awaited(rank, epoch) {
+            return;
+        }
+        self.journal.hold(rank);
+        self.drain_output(rank);
+        let Some(slot) = self.slots.get_mut(&rank) else { return };
+        slot.is_parked = true;
+        let input_offset = slot.input.as_ref().map_or(0, |input| input.taken());
+        let has_finalised = slot.mpi_use == MpiUse::Finalised;
+        let (roles, services) = (slot.roles.clone(), self.services.clone());
+        let (job, mailbox) = (self.job.clone(), self.mailbox.clone());
+        let holds = self.checkpoints.current(epoch).is_some_and(|current| current.held.is_some());
+        let mut area = self.checkpoints.areas.take(rank);
+        let save = move |area: &mut Option<Staging>| -> Result<u64, Refusal> {
+            let parked = ParkedRank::greet(caller.socket, caller.process)?;
+            let staging = StagingAreas::at_least_small(area)?;
+            let (journal, scratch) =
+                (layout::journal(&job.directory), layout::scratch(&job.directory));
+            let surroundings = Surroundings {
+                role_of: &|file| {
+                    let pmix = || services.is_pmix_connection(file).then_some(Role::Pmix);
+                    roles.find(file).or_else(pmix)
+                },
+                journal: &fs::canonicalize(journal)?,
+                scratch: &fs::canonicalize(scratch)?,
+            };
+            let path = layout::image(&job.directory, epoch, rank);
+            let mut writer = Writer::new(path.clone());
+            let (mut process, assumptions) = parked.capture(&surroundings, staging, &mut writer)?;
+            let pause = started.elapsed() + parked.parking_time();
+            let held = holds.then_some(parked);
+            mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
+            (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
+            let label = Label { job: job.token, epoch, rank };
+            let written =
+                writer.append(staging.contents()).and_then(|()| writer.finish(label, process));
+            Ok(written.map_err(|error| {
+                io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+            })?)
+        };
+        self.work(
+            move || (save(&mut area), area, thread_time()),
+            move |node, (outcome, area, processor_time)| {
+                node.checkpoints.areas.put_back(rank, area);
+                match outcome {
+                    Ok(bytes) => node.tell(Event::Saved { rank, epoch, bytes, processor_time }),
+                    Err(mut refusal) => {
+                        refusal.passing |= node.unpark(rank);
+                        node.not_saved(rank, epoch, refusal);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Lets the rank's output through again. True if its process has gone meanwhile.
+    fn unpark(&mut self, rank: Rank) -> bool {
+        let Some(slot) = self.slots.get_mut(&rank) else { return true };
+        slot.is_parked = false;
+        // A process that is being torn down has lost its memory before it is reported dead.
+        slot.mpi.as_ref().is_none_or(|mpi| !takes_snapshot_signal(mpi.process))
+    }
+
+    fn staged(
+        &mut self,
+        rank: Rank,
+        epoch: Epoch,
+        pause: Duration,
+        assumptions: Assumptions,
+        held: Option<ParkedRank>,
+    ) {
+        if let Some(current) = self.checkpoints.current(epoch) {
+            current.assumptions.insert(rank, assumptions);
+            current.held.iter_mut().zip(held).for_each(|(all, one)| all.push(one));
+        }
+        self.tell(Event::Staged { rank, epoch, pause });
+        self.unpark(rank);
+    }
+
+    pub fn cut(&mut self, epoch: Epoch) {
+        let fail = move |node: &mut Node<'_>, Refusal { problem, passing }| {
+            node.tell(Event::NotSaved { rank: None, epoch, problem, passing });
+        };
+        let lasting =
+            |error| Refusal { problem: cannot("save the job's files")(error), passing: false };
+        let Some(current) = self.checkpoints.current(epoch) else { return };
+        let unsynced = check_assumptions(&current.assumptions)
+            .and_then(|()| self.journal.cut(epoch).map_err(lasting));
+        match unsynced {
+            Err(refusal) => fail(self, refusal),
+            Ok(unsynced) => self.work(
+                move || unsynced.sync(),
+                move |node, outcome| match outcome {
+                    Ok(()) => node.tell(Event::FilesSaved { epoch }),
+                    Err(error) => fail(node, lasting(error)),
+                },
+            ),
+        }
+    }
+
+    pub fn abandon(&mut self) {
+        self.journal.release();
+        self.checkpoints.end_epoch();
+    }
+}
+
+/// False once the process has ended or become another program, which the signal would kill.
+fn takes_snapshot_signal(process: Proc) -> bool {
+    let status = process.text("status").unwrap_or_default();
+    let caught = proc::field(&status, "SigCgt").and_then(|set| u64::from_str_radix(set, 16).ok());
+    !process.is_dying() && caught.is_some_and(|set| set & (1 << (SNAPSHOT_SIGNAL - 1)) != 0)
+}
+
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// Ranks snapshot at different moments, so one may have pulled a file from under another's image.
+fn check_assumptions(ranks: &BTreeMap<Rank, Assumptions>) -> Result<(), Refusal> {
+    let mut claims: BTreeMap<_, Vec<(Rank, &Claim)>> = BTreeMap::new();
+    let mut checked = BTreeSet::new();
+    for (&rank, assumptions) in ranks {
+        for named @ (path, inode) in &assumptions.named {
+            if checked.insert(named) && !fs::metadata(path).is_ok_and(|now| now.ino() == *inode) {
+                let cause = format!(
+                    "{} was moved or removed while rank {rank} had it open",
+                    path.display()
+                );
+                return Err(Refusal { problem: Problem::new(cause), passing: true });
+            }
+        }
+        for claim in &assumptions.private {
+            let earlier = claims.entry(claim.file).or_default();
+            let overlapping = earlier.iter().find(|(other, theirs)| {
+                *other != rank
+                    && theirs.bytes.start.max(claim.bytes.start)
+                        < theirs.bytes.end.min(claim.bytes.end)
+            });
+            if let Some((other, _)) = overlapping {
+                let cause = format!(
+                    "ranks {other} and {rank} share memory through {}",
+                    claim.name.display()
+                );
+                let problem =
+                    Problem::new(cause).hint("checkpoints go on once they have let go of it");
+                return Err(Refusal { problem, passing: false });
+            }
+            earlier.push((rank, claim));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,274 @@
+//! The agent's state, and the loop that waits for something to happen to it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+use std::{io, thread};
+
+use belay_control::node::{Event, Job, Order};
+use belay_control::rank::Placement;
+use belay_control::{Problem, Rank, layout, stream};
+use belay_journal::Journal;
+use belay_pmi::Services;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{self, Resource, Rlimit};
+
+use crate::binding::{self, Share};
+use crate::checkpoint::Checkpoints;
+use crate::halt::Halting;
+use crate::mailbox::{self, Inbox, Mailbox};
+use crate::recovery::Recovery;
+use crate::slot::Slot;
+use crate::{calls, cannot, processes, system};
+
+pub struct Supervisor(File);
+
+impl Supervisor {
+    /// Takes standard output for events; whatever else is printed goes to standard error.
+    pub fn new() -> io::Result<Self> {
+        let events = io::stdout().as_fd().try_clone_to_owned()?;
+        rustix::stdio::dup2_stdout(io::stderr())?;
+        Ok(Self(events.into()))
+    }
+
+    pub fn tell(&self, event: &Event) {
+        // If the supervisor has gone, the end of its orders ends the agent.
+        let _ = stream::send(&mut &self.0, event);
+    }
+}
+
+pub struct Node<'a> {
+    pub job: Arc<Job>,
+    pub supervisor: &'a Supervisor,
+    pub mailbox: Mailbox,
+    pub journal: Arc<Journal>,
+    pub services: Arc<Services>,
+    pub shares: Vec<Share>,
+    /// The limit that the agent was started with, for its ranks.
+    pub open_files: Rlimit,
+    pub slots: BTreeMap<Rank, Slot>,
+    pub incarnation: Option<Incarnation>,
+    pub checkpoints: Checkpoints,
+    pub recovery: Option<Recovery>,
+    pub halting: Option<Halting>,
+    /// Threads whose results the supervisor must have before a halt is complete.
+    pub workers: usize,
+    inbox: Inbox,
+    children: OwnedFd,
+    holds_output: bool,
+    is_orphaned: bool,
+}
+
+pub struct Incarnation {
+    pub placement: Placement,
+    pub shared_memory: OwnedFd,
+    pub exited: Vec<Rank>,
+}
+
+/// What the loop waits on.
+#[derive(Clone, Copy)]
+enum Source {
+    Letters,
+    Children,
+    Output(Rank, usize),
+    Input(Rank),
+    MpiProcess(Rank),
+}
+
+impl<'a> Node<'a> {
+    pub fn new(job: Job, supervisor: &'a Supervisor) -> Result<Self, Problem> {
+        let open_files = process::getrlimit(Resource::Nofile);
+        let (children, (mailbox, inbox)) = (|| {
+            process::setrlimit(
+                Resource::Nofile,
+                Rlimit { current: open_files.maximum, ..open_files },
+            )?;
+            process::set_child_subreaper(Some(process::getpid()))?;
+            io::Result::Ok((system::watch_children()?, mailbox::new()?))
+        })()
+        .map_err(cannot("start the agent"))?;
+        calls::listen(&job, mailbox.clone())?;
+
+        let directory = &job.directory;
+        let scratch = layout::scratch(directory);
+        fs::create_dir_all(&scratch).map_err(cannot("write to the job directory"))?;
+        let (journal, kept) = (layout::journal(directory), layout::kept(directory));
+        let journal = Journal::open(&journal, &kept, directory, job.ranks)
+            .map_err(cannot("open the journal"))?;
+        let aborts = mailbox.clone();
+        let on_abort =
+            Box::new(move |rank, code| aborts.post(move |node| node.aborted(rank, code)));
+        let services = Services::new(job.ranks, job.token, &job.secret, &scratch, on_abort);
+
+        let orders = mailbox.clone();
+        thread::spawn(move || {
+            while let Ok(order) = stream::receive(&mut io::stdin()) {
+                orders.post(|node| node.obey(order));
+            }
+            orders.post(|node| node.is_orphaned = true);
+        });
+        Ok(Self {
+            shares: binding::share_out(&binding::cores(), job.ranks as usize),
+            job: Arc::new(job),
+            supervisor,
+            mailbox,
+            journal: Arc::new(journal),
+            services: Arc::new(services),
+            open_files,
+            slots: BTreeMap::new(),
+            incarnation: None,
+            checkpoints: Checkpoints::default(),
+            recovery: None,
+            halting: None,
+            workers: 0,
+            inbox,
+            children,
+            holds_output: false,
+            is_orphaned: false,
+        })
+    }
+
+    pub fn tell(&self, event: Event) {
+        self.supervisor.tell(&event);
+    }
+
+    /// Runs `work` on its own thread, then `finish` here with the result.
+    pub fn work<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+        finish: impl FnOnce(&mut Node<'_>, T) + Send + 'static,
+    ) {
+        self.workers += 1;
+        let mailbox = self.mailbox.clone();
+        thread::spawn(move || {
+            // Nobody would answer for a thread that panicked; a lost agent is replaced.
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            let result = outcome.unwrap_or_else(|_| std::process::abort());
+            mailbox.post(|node| {
+                node.workers -= 1;
+                finish(node, result);
+            });
+        });
+    }
+
+    pub fn serve(&mut self) -> Result<(), Problem> {
+        while !self.is_orphaned {
+            let deadline = [self.tend_checkpoints(), self.tend_halt()].into_iter().flatten().min();
+            for source in self.wait(deadline).map_err(cannot("wait for the ranks"))? {
+                match source {
+                    Source::Letters => {
+                        self.inbox.take_all().into_iter().for_each(|letter| letter(self))
+                    }
+                    Source::Children => {
+                        let _ = rustix::io::read(&self.children, &mut [0; 1024]);
+                        self.reap();
+                    }
+                    Source::Output(rank, outlet) => _ = self.forward(rank, outlet),
+                    Source::Input(rank) => {
+                        let input = self.slots.get_mut(&rank).and_then(|slot| slot.input.as_mut());
+                        input
+                            .and_then(|input| input.feed())
+                            .inspect(|wish| self.supervisor.tell(wish));
+                    }
+                    Source::MpiProcess(rank) => self.mpi_process_ended(rank),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&self, deadline: Option<Instant>) -> io::Result<Vec<Source>> {
+        let mut watched = Vec::new();
+        for (&rank, slot) in &self.slots {
+            if !self.holds_output && !slot.is_parked {
+                let outlets = slot.outlets.iter().enumerate();
+                watched.extend(
+                    outlets.map(|(at, one)| (Source::Output(rank, at), one.reader.as_fd())),
+                );
+            }
+            let waiting = slot.input.as_ref().and_then(|input| input.waiting());
+            watched.extend(waiting.map(|pipe| (Source::Input(rank), pipe.as_fd())));
+            watched
+                .extend(slot.mpi.iter().map(|mpi| (Source::MpiProcess(rank), mpi.pidfd.as_fd())));
+        }
+        // Letters come last, since they may replace the slots that the others refer to.
+        watched.push((Source::Children, self.children.as_fd()));
+        watched.push((Source::Letters, self.inbox.as_fd()));
+        let interest = |source| {
+            if matches!(source, Source::Input(_)) { PollFlags::OUT } else { PollFlags::IN }
+        };
+        let mut entries: Vec<_> =
+            watched.iter().map(|(source, file)| PollFd::new(file, interest(*source))).collect();
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        rustix::io::retry_on_intr(|| poll(&mut entries, timeout.as_ref()))?;
+        let ready = watched.iter().zip(&entries).filter(|(_, entry)| !entry.revents().is_empty());
+        Ok(ready.map(|((source, _), _)| *source).collect())
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Launch { incarnation, from, exited } => self.launch(incarnation, from, exited),
+            Order::Prepare => self.prepare(),
+            Order::Snapshot { epoch, hold } => self.begin_epoch(epoch, hold),
+            Order::Cut { epoch } => self.cut(epoch),
+            Order::Abandon { .. } => self.abandon(),
+            Order::Forget { before } => {
+                let journal = self.journal.clone();
+                self.work(
+                    move || journal.forget(before),
+                    |node, outcome| {
+                        if let Err(error) = outcome {
+                            node.tell(Event::Notice(cannot("shorten the journal")(error)));
+                        }
+                    },
+                );
+            }
+            Order::Halt { stacks } => self.halt(stacks),
+            Order::Input { offset, bytes } => {
+                if let Some(input) = self.slots.get_mut(&0).and_then(|slot| slot.input.as_mut()) {
+                    input.accept(offset, bytes);
+                }
+            }
+            Order::Signal(signal) => self.signal_ranks(signal),
+            Order::HoldOutput(holds) => self.holds_output = holds,
+        }
+    }
+
+    /// Passes on some of a rank's output; false if there was none.
+    fn forward(&mut self, rank: Rank, outlet: usize) -> bool {
+        const MUTED_BYTES: usize = 2 << 10;
+        let Some(slot) = self.slots.get_mut(&rank) else { return false };
+        let (stream, bytes) = (slot.outlets[outlet].stream, slot.outlets[outlet].read());
+        if bytes.is_empty() {
+            return false;
+        }
+        match &mut slot.muted {
+            None => self.tell(Event::Output { rank, stream, bytes }),
+            Some(end) => {
+                end.extend(bytes);
+                end.drain(..end.len().saturating_sub(MUTED_BYTES));
+            }
+        }
+        true
+    }
+
+    /// Passes on all that a rank has written so far.
+    pub fn drain_output(&mut self, rank: Rank) {
+        // Enough for the largest pipe, yet a background process cannot keep the agent here.
+        const READS: usize = 32;
+        for outlet in 0..2 {
+            let _ = (0..READS).all(|_| self.forward(rank, outlet));
+        }
+    }
+}
+
+impl Drop for Node<'_> {
+    fn drop(&mut self) {
+        self.kill_groups();
+        processes::kill_descendants();
+        let _ = fs::remove_dir_all(layout::scratch(&self.job.directory));
+    }
+}

@@ -1,0 +1,202 @@
+//! Starts the ranks' commands, and tells their deaths from their exits.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
+
+use belay_control::node::{Event, MpiUse};
+use belay_control::rank::{AGENT_VARIABLE, RANK_VARIABLE, RESTORING_VARIABLE, SECRET_VARIABLE};
+use belay_control::{Rank, layout};
+use belay_image::process::Role;
+use belay_imager::proc::Proc;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use crate::calls;
+use crate::input::Input;
+use crate::node::Node;
+use crate::slot::{Outlet, Roles, Slot};
+use crate::system::{self, Birthright};
+
+/// A shell reports a child's death by a signal as this plus the signal.
+const SHELL_SIGNAL_BASE: i32 = 128;
+
+impl Node<'_> {
+    pub fn spawn(&mut self, rank: Rank, is_restoring: bool) -> io::Result<()> {
+        let outlets = Outlet::both()?;
+        let input = (rank == 0).then(|| Input::new(0)).transpose()?;
+        let lifeline = pipe_with(PipeFlags::CLOEXEC)?;
+        let mut roles = Roles::default();
+        roles.add(&outlets[0].writer, Role::Stdout)?;
+        roles.add(&outlets[1].writer, Role::Stderr)?;
+        roles.add(&lifeline.0, Role::Lifeline)?;
+
+        let mut command = self.command(rank, is_restoring);
+        command.stdout(outlets[0].writer.try_clone()?).stderr(outlets[1].writer.try_clone()?);
+        command.stdin(Stdio::null());
+        if let Some(input) = &input {
+            roles.add(&input.reader, Role::Stdin)?;
+            command.stdin(input.reader.try_clone()?);
+            self.tell(input.wish());
+        }
+        let processors = self.shares[rank as usize].as_set().filter(|_| self.job.bind);
+        let birthright = Birthright {
+            lifeline: lifeline.0.try_clone()?,
+            processors,
+            open_files: self.open_files,
+        };
+        system::give(&mut command, birthright);
+        #[expect(clippy::zombie_processes, reason = "`reap` waits for every child")]
+        let pid = command.spawn()?.id().cast_signed();
+        system::arm_lifeline(lifeline.0.as_fd(), pid)?;
+        let slot = Slot {
+            command: Proc(pid),
+            mpi: None,
+            former_mpi: None,
+            mpi_use: MpiUse::Never,
+            has_ended: false,
+            killed_child: None,
+            outlets,
+            input,
+            lifeline,
+            roles,
+            muted: is_restoring.then(Vec::new),
+            is_parked: false,
+            stack: None,
+            unanswered: Vec::new(),
+        };
+        self.slots.insert(rank, slot);
+        self.tell(Event::Process { rank, pid });
+        Ok(())
+    }
+
+    fn command(&self, rank: Rank, is_restoring: bool) -> Command {
+        let job = &self.job;
+        let mut command = Command::new(&job.command[0]);
+        command.args(&job.command[1..]).current_dir(&job.working_directory).env_clear();
+        // The rank believes that it has the node to itself, so it must be told its share.
+        command.env("OMP_NUM_THREADS", self.shares[rank as usize].cores.to_string());
+        command.envs(job.environment.iter().cloned());
+        command.envs(belay_pmi::rank_environment(rank, job.ranks));
+        let mut prepend = |name: &str, first: &OsStr| {
+            let theirs = job.environment.iter().rfind(|(key, _)| key == name);
+            let parts: Vec<_> =
+                [first].into_iter().chain(theirs.map(|(_, value)| &**value)).collect();
+            command.env::<_, OsString>(name, parts.join(OsStr::new(":")));
+        };
+        prepend("LD_PRELOAD", job.payload.join(layout::RANK_LIBRARY).as_os_str());
+        let secret: String = job.secret.iter().map(|byte| format!("{byte:02x}")).collect();
+        command
+            .env("FI_PROVIDER_PATH", &job.payload)
+            .env(AGENT_VARIABLE, calls::socket_name(job))
+            .env(SECRET_VARIABLE, secret)
+            .env(RANK_VARIABLE, rank.to_string())
+            .env_remove(RESTORING_VARIABLE);
+        if is_restoring {
+            command.env(RESTORING_VARIABLE, "1");
+        }
+        command
+    }
+
+    pub fn reap(&mut self) {
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            let child = Proc(pid.as_raw_nonzero().get());
+            let is_rank = |slot: &Slot| slot.command == child || slot.mpi_pid() == Some(child);
+            let Some((&rank, slot)) = self.slots.iter().find(|(_, slot)| is_rank(slot)) else {
+                continue;
+            };
+            match status.exit_status() {
+                None => self.died(rank, status.terminating_signal()),
+                Some(code) if slot.command == child => self.exited(rank, code),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Notices the death of an MPI process whose wrapper is not waiting for it just now.
+    pub fn mpi_process_ended(&mut self, rank: Rank) {
+        let Some(slot) = self.slots.get_mut(&rank) else { return };
+        let Some(mpi) = slot.mpi.take() else { return };
+        slot.former_mpi = Some(mpi.process);
+        if let Ok([status]) = mpi.process.statistics([52])
+            && let Ok(signal @ 1..) = i32::try_from(status & 0x7f)
+        {
+            self.died(rank, Some(signal));
+        }
+    }
+
+    /// Marks the rank as ended, and says whether that is news.
+    fn end(&mut self, rank: Rank) -> bool {
+        let Some(slot) = self.slots.get_mut(&rank) else { return false };
+        let is_news = !std::mem::replace(&mut slot.has_ended, true);
+        self.drain_output(rank);
+        is_news
+    }
+
+    pub fn died(&mut self, rank: Rank, signal: Option<i32>) {
+        if self.end(rank) {
+            self.tell(Event::Died { rank, signal });
+        }
+    }
+
+    pub fn aborted(&mut self, rank: Rank, code: i32) {
+        if self.end(rank) {
+            self.tell(Event::Aborted { rank, code });
+        }
+    }
+
+    fn exited(&mut self, rank: Rank, code: i32) {
+        let slot = &self.slots[&rank];
+        let (mpi, was_wrapped) =
+            (slot.mpi_use, slot.mpi_pid().is_some_and(|mpi| mpi != slot.command));
+        // A wrapper that does not load the rank library can only hint with its code.
+        let hinted =
+            Some(code - SHELL_SIGNAL_BASE).filter(|signal| (1..=libc::SIGSYS).contains(signal));
+        let signal = match mpi {
+            MpiUse::Never => slot.killed_child,
+            MpiUse::Initialised => hinted.filter(|_| was_wrapped),
+            MpiUse::Finalised => None,
+        };
+        if signal.is_some() {
+            self.died(rank, signal);
+        } else if !self.end(rank) {
+            // It was reported already.
+        } else if let Some(output) = self.slots[&rank].muted.clone() {
+            self.ended_unrestored(rank, code, &output);
+        } else {
+            self.tell(Event::Exited { rank, code, mpi });
+        }
+    }
+
+    pub fn signal_ranks(&self, number: i32) {
+        let Some(signal) = Signal::from_named_raw(number) else { return };
+        for mpi in self.slots.values().filter_map(|slot| slot.mpi.as_ref()) {
+            let _ = process::pidfd_send_signal(&mpi.pidfd, signal);
+        }
+    }
+
+    /// Kills each running rank's process group at once, so that no script sees its child die.
+    pub fn kill_groups(&self) {
+        // Once a leader has been waited for, its number may be another group's.
+        let groups = self.slots.values().filter(|slot| !slot.has_ended);
+        for group in groups.filter_map(|slot| Pid::from_raw(slot.command.0)) {
+            let _ = process::kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+/// Kills and waits for every process below the agent, which adopts those whose parents have gone.
+pub fn kill_descendants() {
+    let agent = Proc(process::getpid().as_raw_nonzero().get());
+    loop {
+        for child in
+            agent.children().unwrap_or_default().iter().filter_map(|one| Pid::from_raw(one.0))
+        {
+            let _ = process::kill_process(child, Signal::KILL);
+        }
+        if rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty())).is_err() {
+            return;
+        }
+    }
+}

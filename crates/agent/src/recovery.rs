@@ -1,0 +1,225 @@
+//! Starts an incarnation, afresh or from an epoch.
+//!
+//! To restore: check the images, roll the files back, start the commands, wait for the process to
+//! take over in each, roll back what their wrapper scripts did meanwhile, and run the restorers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use belay_control::node::{Event, MpiUse};
+use belay_control::parked::MESSAGE_BYTES;
+use belay_control::rank::{Placement, Reply};
+use belay_control::{Epoch, Problem, Rank, layout, packet};
+use belay_image::process::Role;
+use belay_image::{Image, Label};
+use belay_imager::restore::Verified;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use crate::calls::Caller;
+use crate::cannot;
+use crate::input::Input;
+use crate::node::{Incarnation, Node};
+
+pub struct Recovery {
+    epoch: Epoch,
+    images: BTreeMap<Rank, Arc<Verified>>,
+    waiting: BTreeMap<Rank, Caller>,
+}
+
+impl Node<'_> {
+    pub fn launch(&mut self, number: u32, from: Epoch, exited: Vec<Rank>) {
+        let ranks: Vec<_> = (0..self.job.ranks).filter(|rank| !exited.contains(rank)).collect();
+        self.services.begin(number);
+        match self.new_incarnation(number, exited) {
+            Ok(incarnation) => self.incarnation = Some(incarnation),
+            Err(error) => return self.unusable(from, cannot("make shared memory")(error), false),
+        }
+        if from == 0 {
+            return self.after_rollback(0, move |node| node.spawn_all(&ranks, 0));
+        }
+        let job = self.job.clone();
+        let areas = ranks.iter().map(|&rank| (rank, self.checkpoints.areas.take(rank))).collect();
+        let verify = move |(rank, area): (Rank, Option<_>)| {
+            let path = layout::image(&job.directory, from, rank);
+            let image = Image::open(&path, Label { job: job.token, epoch: from, rank });
+            let verified = image.and_then(|image| Verified::new(image, area.as_ref()));
+            let problem = |error| Problem::new(format!("the image {} {error}", path.display()));
+            (rank, area, verified.map_err(problem))
+        };
+        self.work(
+            move || crate::in_parallel(areas, verify),
+            move |node, results| {
+                let mut images = Vec::new();
+                for (rank, area, verified) in results {
+                    node.checkpoints.areas.put_back(rank, area);
+                    images.push(verified.map(|image| (rank, Arc::new(image))));
+                }
+                match images.into_iter().collect() {
+                    _ if node.incarnation.is_none() => {}
+                    Err(problem) => node.unusable(from, problem, true),
+                    Ok(images) => {
+                        node.recovery =
+                            Some(Recovery { epoch: from, images, waiting: BTreeMap::new() });
+                        node.after_rollback(from, move |node| node.spawn_all(&ranks, from));
+                    }
+                }
+            },
+        );
+    }
+
+    fn new_incarnation(&self, number: u32, exited: Vec<Rank>) -> io::Result<Incarnation> {
+        let (token, ranks) = (self.job.token, self.job.ranks);
+        let shared_memory = memfd_create("belay-fabric", MemfdFlags::CLOEXEC)?;
+        ftruncate(&shared_memory, belay_fabric::shared_memory_bytes(ranks))?;
+        // This count respects a cgroup's processor quota too.
+        let shares_cores = ranks as usize > std::thread::available_parallelism()?.get();
+        let placement = Placement { token, ranks, incarnation: number, shares_cores };
+        Ok(Incarnation { placement, shared_memory, exited })
+    }
+
+    /// Returns the files to `epoch`, then goes on with `next` unless the launch has been called off.
+    fn after_rollback(&mut self, epoch: Epoch, next: impl FnOnce(&mut Node<'_>) + Send + 'static) {
+        let journal = self.journal.clone();
+        self.work(move || journal.roll_back(epoch), move |node, outcome| {
+            for kept in outcome.iter().flatten() {
+                let (original, copy) = (kept.original.display(), kept.copy.display());
+                node.tell(Event::Notice(Problem::new(format!(
+                    "something other than the job changed {original}; before rolling it back, Belay kept a copy in {copy}"
+                ))));
+            }
+            match outcome {
+                _ if node.incarnation.is_none() => {}
+                Ok(_) => next(node),
+                Err(error) => node.unusable(epoch, cannot("roll the files back")(error), false),
+            }
+        });
+    }
+
+    fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
+        if let Err(problem) = self.check_files() {
+            return self.unusable(from, problem, false);
+        }
+        if let Err(error) = ranks.iter().try_for_each(|&rank| self.spawn(rank, from > 0)) {
+            let (program, place) =
+                (self.job.command[0].display(), self.job.working_directory.display());
+            self.unusable(from, cannot(&format!("start {program} in {place}"))(error), false);
+        }
+    }
+
+    fn check_files(&self) -> Result<(), Problem> {
+        let mut images = self.recovery.iter().flat_map(|recovery| &recovery.images);
+        images.try_for_each(|(&rank, image)| {
+            image.check_files().map_err(|problem| of_rank(rank, problem))
+        })
+    }
+
+    fn unusable(&mut self, epoch: Epoch, problem: Problem, damaged: bool) {
+        self.kill_all();
+        self.tell(Event::Unusable { epoch, problem, damaged });
+    }
+
+    pub fn ended_unrestored(&mut self, rank: Rank, code: i32, output: &[u8]) {
+        let Some(epoch) = self.recovery.as_ref().map(|recovery| recovery.epoch) else { return };
+        let output = String::from_utf8_lossy(output);
+        let cause = format!(
+            "its command ended with code {code} before it started the MPI program\n{}",
+            output.trim_end()
+        );
+        let problem = Problem::new(cause.trim_end()).hint(
+            "recovery runs a wrapper script's first lines again, with the files as they were at the \
+             checkpoint: make them safe to repeat (`mkdir -p`), then run `belay resume`",
+        );
+        self.unusable(epoch, of_rank(rank, problem), false);
+    }
+
+    pub fn consider_takeover(&mut self, rank: Rank, is_certain: bool, caller: Caller) {
+        let image = self.recovery.as_ref().and_then(|recovery| recovery.images.get(&rank));
+        let is_wanted = self.slots[&rank].mpi_pid().is_none()
+            && image.is_some_and(|image| is_certain || image.resembles(caller.process));
+        if !is_wanted || !self.adopt(rank, caller.process) {
+            return caller.answer(&Reply::Done, &[]);
+        }
+        let Some(recovery) = &mut self.recovery else { return };
+        recovery.waiting.insert(rank, caller);
+        if recovery.waiting.len() == recovery.images.len() {
+            let epoch = recovery.epoch;
+            self.after_rollback(epoch, move |node| {
+                if let Err(problem) = node.start_restorers() {
+                    node.unusable(epoch, problem, false);
+                }
+            });
+        }
+    }
+
+    fn start_restorers(&mut self) -> Result<(), Problem> {
+        let Some(Recovery { epoch, images, waiting }) = self.recovery.take() else { return Ok(()) };
+        for ((rank, image), caller) in images.into_iter().zip(waiting.into_values()) {
+            let supplies =
+                self.supplies(rank, &image).map_err(cannot("make a rank's descriptors"))?;
+            // It may be where the pages come from, so it must not be given back meanwhile.
+            let area = self.checkpoints.areas.take(rank);
+            let restore = move || {
+                let supply = |role| {
+                    let found = supplies.iter().find(|supply| supply.0 == role);
+                    found.ok_or(io::ErrorKind::NotFound)?.1.try_clone()
+                };
+                let outcome = image.restore(&caller.socket, caller.process, &supply);
+                (outcome, caller)
+            };
+            self.work(restore, move |node, (outcome, caller)| {
+                node.checkpoints.areas.put_back(rank, area);
+                // A process that was killed is reported as such, and is no fault of the image.
+                if let (Err(error), false) = (outcome, caller.process.is_dying()) {
+                    node.unusable(epoch, of_rank(rank, Problem::new(error.to_string())), false);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// What the restored rank gets in place of the descriptors that an agent gave it before.
+    fn supplies(&mut self, rank: Rank, image: &Verified) -> io::Result<Vec<(Role, OwnedFd)>> {
+        self.drain_output(rank);
+        let slot = self.slots.get_mut(&rank).ok_or(io::ErrorKind::NotFound)?;
+        slot.muted = None;
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let (silent, far_end) = socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        slot.roles.keep(far_end);
+        let mut supplies = vec![
+            (Role::Stdout, slot.outlets[0].writer.try_clone()?),
+            (Role::Stderr, slot.outlets[1].writer.try_clone()?),
+            (Role::Lifeline, slot.lifeline.0.try_clone()?),
+            (Role::Pmix, silent),
+            (Role::Pmi1, self.services.reconnect_pmi1(rank)?),
+        ];
+        if let Some(input) = &mut slot.input {
+            *input = Input::new(image.process().input_offset)?;
+            supplies.push((Role::Stdin, input.reader.try_clone()?));
+            self.supervisor.tell(&input.wish());
+        }
+        supplies.iter().try_for_each(|(role, file)| slot.roles.add(file, *role))?;
+        slot.mpi_use =
+            if image.process().has_finalised { MpiUse::Finalised } else { MpiUse::Initialised };
+        Ok(supplies)
+    }
+
+    pub fn restored(&mut self, rank: Rank, caller: &Caller) {
+        let Some(Incarnation { placement, shared_memory, exited }) = &self.incarnation else {
+            return;
+        };
+        let (socket, buffer) = (&caller.socket, &mut [0; MESSAGE_BYTES]);
+        let mut ranks = exited.iter().map(Some).chain([None]);
+        let sent = packet::send(socket, buffer, placement, &[shared_memory.as_fd()])
+            .and_then(|()| ranks.try_for_each(|rank| packet::send(socket, buffer, &rank, &[])));
+        if sent.is_ok() {
+            self.tell(Event::Ready { rank });
+        }
+    }
+}
+
+fn of_rank(rank: Rank, problem: Problem) -> Problem {
+    Problem { cause: format!("rank {rank} cannot be restored: {}", problem.cause), ..problem }
+}

@@ -1,0 +1,107 @@
+//! Sizes the ranks' staging areas from the memory that is free, and gives them up when it is not.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use belay_control::Rank;
+use belay_control::node::Event;
+use belay_imager::Staging;
+use belay_imager::proc::{Proc, bytes_field};
+
+use crate::memory;
+use crate::node::Node;
+
+/// Enough to stream an image through at full speed.
+const SMALL_BYTES: u64 = 8 << 20;
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct StagingAreas {
+    /// Those that no snapshot or restore is using just now.
+    idle: BTreeMap<Rank, Staging>,
+    next_look: Option<Instant>,
+}
+
+impl StagingAreas {
+    pub fn take(&mut self, rank: Rank) -> Option<Staging> {
+        self.idle.remove(&rank)
+    }
+
+    pub fn put_back(&mut self, rank: Rank, area: Option<Staging>) {
+        self.idle.extend(area.map(|area| (rank, area)));
+    }
+
+    pub fn at_least_small(area: &mut Option<Staging>) -> io::Result<&mut Staging> {
+        match area {
+            Some(area) => Ok(area),
+            None => Ok(area.insert(Staging::new(SMALL_BYTES)?)),
+        }
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        self.idle.values().map(Staging::resident_bytes).sum()
+    }
+
+    /// Frees the areas once the job has grown into half the headroom that they left. Says when to
+    /// look again.
+    pub fn give_back_if_short(&mut self) -> Option<Instant> {
+        if self.idle.values().all(|area| area.capacity() <= SMALL_BYTES) {
+            return None;
+        }
+        if self.next_look.is_none_or(|due| due <= Instant::now()) {
+            self.next_look = Some(Instant::now() + WATCH_INTERVAL);
+            if memory::available_bytes() < self.resident_bytes() / 2 {
+                self.idle.clear();
+            }
+        }
+        self.next_look
+    }
+}
+
+/// About how much of a process an image will hold.
+fn own_bytes(process: Proc) -> u64 {
+    let status = process.text("status").unwrap_or_default();
+    ["RssAnon", "VmSwap", "HugetlbPages"].iter().filter_map(|key| bytes_field(&status, key)).sum()
+}
+
+impl Node<'_> {
+    pub fn prepare(&mut self) {
+        let areas = &mut self.checkpoints.areas;
+        // Staging takes at most half of what the job leaves free.
+        let budget = (memory::available_bytes() + areas.resident_bytes()) / 2;
+        let mut needs = Vec::new();
+        for (&rank, slot) in &self.slots {
+            let area = areas.take(rank);
+            if let Some(mpi) = &slot.mpi {
+                let own = own_bytes(mpi.process);
+                // Shared memory and unnamed files show only in the last snapshot.
+                let extra = area.as_ref().map_or(0, Staging::bytes_from_files);
+                needs.push((rank, own + extra, area));
+            }
+        }
+        let image_bytes: u64 = needs.iter().map(|need| need.1).sum();
+        let resize = move |(rank, bytes, area): (Rank, u64, Option<Staging>)| {
+            let share = u128::from(budget) * u128::from(bytes) / u128::from(image_bytes.max(1));
+            let limit = u64::try_from(share).unwrap_or(budget).max(SMALL_BYTES);
+            // Room to grow costs nothing until it is used, and a new area costs a great deal.
+            let fits = |area: &Staging| {
+                area.capacity() >= (bytes + bytes / 16).min(limit / 2)
+                    && area.capacity() <= limit + limit / 4
+            };
+            let fresh = || Staging::new((2 * bytes + SMALL_BYTES).min(limit)).ok();
+            let mut area = area.filter(fits).or_else(fresh);
+            area.iter_mut().for_each(|area| area.make_resident(bytes));
+            (rank, area)
+        };
+        self.work(
+            move || crate::in_parallel(needs, resize),
+            move |node, areas| {
+                areas
+                    .into_iter()
+                    .for_each(|(rank, area)| node.checkpoints.areas.put_back(rank, area));
+                node.tell(Event::Prepared { image_bytes });
+            },
+        );
+    }
+}
