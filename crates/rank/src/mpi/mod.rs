@@ -6,6 +6,7 @@ mod calls;
 mod handles;
 mod lifecycle;
 mod pmix;
+mod segments;
 mod symbols;
 mod yielding;
 
