@@ -1,7 +1,7 @@
 //! Gives the core away while a rank waits, if ranks share cores.
 //!
-//! MPI waits by polling, so the provider has to sleep inside a call that is not meant to block.
-//! That is right under `MPI_Wait`, and ruinous under an `MPI_Test` between bits of computing.
+//! MPI waits by polling, so the provider has to block inside a call that is not meant to. That is
+//! right under `MPI_Wait`, and ruinous under an `MPI_Test` between bits of computing.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
@@ -10,11 +10,14 @@ use crate::caller::Callers;
 use crate::link::Nap;
 use crate::node::{self, Node};
 
-/// Fruitless polls before a waiting rank sleeps. MPI needs a few to notice what has completed.
-const POLLS_BEFORE_SLEEP: u32 = 32;
+/// A waiting rank first yields, which is far cheaper than letting a core halt and waking it again.
+const POLLS_BEFORE_YIELD: u32 = 4;
+const POLLS_BEFORE_SLEEP: u32 = 48;
+/// Looking at the stack takes microseconds, so its answer is trusted for this many yields.
+const YIELDS_PER_LOOK: u32 = 64;
 /// Frames end a sleep at once. This bounds the delay for what the provider cannot see, such as a
 /// generalised request.
-const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// A rank that only tests may be computing, or may be spinning. It loses a short nap in this many
 /// polls, which is little beside the polls themselves and still lets its neighbour run.
 const POLLS_BEFORE_NAP: u32 = 512;
@@ -23,7 +26,7 @@ const NAP: Duration = Duration::from_micros(10);
 const YIELDS_SKIPPED: u32 = 2048;
 
 /// Set once the MPI has called [`yield_processor`]. It does that without its own locks, so it is a
-/// better place to sleep than the poll.
+/// better place to block than the poll.
 static MPI_YIELDS: AtomicBool = AtomicBool::new(false);
 static SHARES_CORES: AtomicBool = AtomicBool::new(false);
 
@@ -31,6 +34,7 @@ static SHARES_CORES: AtomicBool = AtomicBool::new(false);
 pub struct Idleness {
     fruitless_polls: u32,
     is_only_testing: bool,
+    yields_since_look: u32,
     may_have_sleepers: bool,
     callers: Callers,
 }
@@ -39,6 +43,22 @@ impl Idleness {
     #[inline]
     pub fn count_poll(&mut self) {
         self.fruitless_polls = self.fruitless_polls.saturating_add(1);
+    }
+}
+
+enum Rest {
+    None,
+    Yield,
+    Sleep(Nap),
+}
+
+impl Rest {
+    fn take(self) {
+        match self {
+            Self::None => {}
+            Self::Yield => rustix::thread::sched_yield(),
+            Self::Sleep(nap) => nap.take(),
+        }
     }
 }
 
@@ -51,18 +71,17 @@ pub fn set_shares_cores(shares_cores: bool) {
     SHARES_CORES.store(shares_cores, Ordering::Relaxed);
 }
 
-/// Stands in for the `sched_yield` in an MPI's wait loop, which costs five times a message.
+/// Stands in for the `sched_yield` in an MPI's wait loop, which takes longer than a message.
 pub fn yield_processor() {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     if shares_cores() && node::is_in_use() {
         MPI_YIELDS.store(true, Ordering::Relaxed);
-        rest();
-        return;
+        return node::with(|node| node.plan_rest(POLLS_BEFORE_YIELD)).take();
     }
     // Threads may lose each other's counts, which does no harm.
     let calls = CALLS.load(Ordering::Relaxed).wrapping_add(1);
     CALLS.store(calls, Ordering::Relaxed);
-    if calls.is_multiple_of(YIELDS_SKIPPED) {
+    if shares_cores() || calls.is_multiple_of(YIELDS_SKIPPED) {
         rustix::thread::sched_yield();
     }
 }
@@ -70,29 +89,23 @@ pub fn yield_processor() {
 /// Follows a poll that found nothing. The lock must not be held.
 #[inline]
 pub fn after_poll() {
-    if shares_cores() && !MPI_YIELDS.load(Ordering::Relaxed) {
-        rest();
-    }
-}
-
-fn rest() {
-    if let Some(nap) = node::with(Node::plan_rest) {
-        nap.take();
+    if shares_cores() {
+        // Even an MPI that yields in its waits does not do so in `MPI_Test`.
+        let mpi_yields = MPI_YIELDS.load(Ordering::Relaxed);
+        let patience = if mpi_yields { POLLS_BEFORE_NAP } else { POLLS_BEFORE_YIELD };
+        node::with(|node| node.plan_rest(patience)).take();
     }
 }
 
 /// One turn of a wait inside the provider, for something that `is_over` detects.
 pub fn wait_once(is_over: impl Fn(&mut Node) -> bool) -> bool {
-    let mut nap = None;
-    let is_over = node::with(|node| {
+    let (rest, is_over) = node::with(|node| {
         node.progress();
-        if node.idleness.fruitless_polls >= POLLS_BEFORE_NAP {
-            nap = node.prepare_nap(LONGEST_SLEEP);
-        }
-        is_over(node)
+        let is_tired = node.idleness.fruitless_polls >= POLLS_BEFORE_NAP;
+        (if is_tired { node.prepare_sleep(LONGEST_SLEEP) } else { Rest::None }, is_over(node))
     });
-    if let Some(nap) = nap.filter(|_| !is_over) {
-        nap.take();
+    if !is_over {
+        rest.take();
     }
     is_over
 }
@@ -108,28 +121,33 @@ impl Node {
         }
     }
 
-    fn plan_rest(&mut self) -> Option<Nap> {
+    fn plan_rest(&mut self, patience: u32) -> Rest {
         let idleness = &mut self.idleness;
-        let patience = if idleness.is_only_testing { POLLS_BEFORE_NAP } else { POLLS_BEFORE_SLEEP };
-        if idleness.fruitless_polls < patience {
-            return None;
+        let polls = idleness.fruitless_polls;
+        if polls < if idleness.is_only_testing { POLLS_BEFORE_NAP } else { patience } {
+            return Rest::None;
         }
-        idleness.is_only_testing = !idleness.callers.include_blocking_call();
-        if !idleness.is_only_testing {
-            self.prepare_nap(LONGEST_SLEEP)
-        } else if idleness.fruitless_polls >= POLLS_BEFORE_NAP {
-            self.prepare_nap(NAP)
-        } else {
-            None
+        if polls >= POLLS_BEFORE_SLEEP || idleness.yields_since_look >= YIELDS_PER_LOOK {
+            idleness.is_only_testing = !idleness.callers.include_blocking_call();
+            idleness.yields_since_look = 0;
+        }
+        match idleness.is_only_testing {
+            true if polls >= POLLS_BEFORE_NAP => self.prepare_sleep(NAP),
+            true => Rest::None,
+            false if polls >= POLLS_BEFORE_SLEEP => self.prepare_sleep(LONGEST_SLEEP),
+            false => {
+                idleness.yields_since_look += 1;
+                Rest::Yield
+            }
         }
     }
 
     /// Asks peers for a wake-up call, then looks once more for what came before they could know.
-    fn prepare_nap(&mut self, longest: Duration) -> Option<Nap> {
+    fn prepare_sleep(&mut self, longest: Duration) -> Rest {
         let nap = self.link.announce_sleep(self.engine.awaits_acknowledgements(), longest);
         self.idleness.may_have_sleepers = true;
         let moved = self.progress();
         self.idleness.fruitless_polls = 0;
-        (!moved && self.engine.snapshot_due().is_none()).then_some(nap)
+        if moved || self.engine.snapshot_due().is_some() { Rest::None } else { Rest::Sleep(nap) }
     }
 }

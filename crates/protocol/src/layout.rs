@@ -20,8 +20,10 @@ pub struct Geometry {
     pub slots: usize,
     /// Bytes of payload in a lane; a power of two.
     pub area_bytes: usize,
+    /// The least that a message is cut into. No more than this travels as a single frame.
+    pub least_fragment_bytes: usize,
     /// The most that one frame carries; at most half of the area.
-    pub fragment_bytes: usize,
+    pub most_fragment_bytes: usize,
     /// Longer messages wait for their receive, and are copied directly.
     pub push_limit_bytes: usize,
 }
@@ -35,9 +37,16 @@ impl Geometry {
             lanes,
             slots: (area_bytes / 256).min(256),
             area_bytes,
-            fragment_bytes: (area_bytes / 4).min(8 << 10),
-            push_limit_bytes: (area_bytes / 2).min(32 << 10),
+            least_fragment_bytes: (area_bytes / 4).min(8 << 10),
+            most_fragment_bytes: (area_bytes / 4).min(24 << 10),
+            push_limit_bytes: area_bytes / 4 * 3,
         }
+    }
+
+    /// More fragments let the two copies overlap more, but each costs a few cache misses.
+    pub(crate) fn fragment_bytes(&self, total: usize) -> usize {
+        let quarter = total.div_ceil(4).next_multiple_of(LINE_BYTES);
+        quarter.clamp(self.least_fragment_bytes, self.most_fragment_bytes)
     }
 }
 
@@ -61,7 +70,7 @@ impl Layout {
 
     pub fn new(geometry: Geometry) -> Self {
         assert!(geometry.slots.is_power_of_two() && geometry.area_bytes.is_power_of_two());
-        assert!(2 * geometry.fragment_bytes <= geometry.area_bytes);
+        assert!(2 * geometry.most_fragment_bytes <= geometry.area_bytes);
         let board_bytes = Self::CALLER_BITS + 8 * geometry.lanes.div_ceil(64);
         let lane_bytes = Lane::SLOTS + geometry.slots * LINE_BYTES + geometry.area_bytes;
         Self { geometry, board_bytes: board_bytes.next_multiple_of(APART_BYTES), lane_bytes }

@@ -1,6 +1,6 @@
 //! What the protocol needs from the world.
 
-use crate::Completion;
+use crate::{Completion, Region};
 
 /// A place in a rank's address space, where its own memory and the shared memory both lie.
 pub type Address = usize;
@@ -33,6 +33,7 @@ pub trait Machine {
     fn replace(&mut self, at: Address, old: u64, new: u64) -> bool;
 
     fn read(&self, from: Address, into: &mut [u8]);
+    fn append(&self, from: Region, onto: &mut Vec<u8>);
     fn write(&mut self, to: Address, bytes: &[u8]);
     fn copy(&mut self, to: Address, from: Address, length: usize);
 

@@ -3,14 +3,14 @@
 //! The engine names only addresses inside mapped segments, and inside buffers that libfabric's
 //! caller has lent until an operation completes. Every block below rests on that.
 
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused};
+use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused, Region};
 
 use super::Link;
 use super::process::{self, Direction};
+use super::processor;
 use crate::tables::Operation;
 
 /// How long a peer's process id is trusted once it has been checked: less than it takes for a
@@ -43,6 +43,13 @@ impl Machine for Link {
     #[inline]
     fn read(&self, from: Address, into: &mut [u8]) {
         copy(into.as_mut_ptr().expose_provenance(), from, into.len());
+    }
+
+    fn append(&self, from: Region, onto: &mut Vec<u8>) {
+        onto.reserve(from.length);
+        copy(onto.spare_capacity_mut().as_mut_ptr().expose_provenance(), from.address, from.length);
+        // SAFETY: those bytes have just been written.
+        unsafe { onto.set_len(onto.len() + from.length) };
     }
 
     #[inline]
@@ -157,9 +164,6 @@ impl Link {
 
 #[inline(always)]
 fn copy(to: Address, from: Address, length: usize) {
-    // An empty buffer may be null.
-    if length != 0 {
-        // SAFETY: see the top of the file. A program may send to itself from overlapping memory.
-        unsafe { ptr::copy(from as *const u8, to as *mut u8, length) };
-    }
+    // SAFETY: see the top of the file.
+    unsafe { processor::copy(to as *mut u8, from as *const u8, length) };
 }

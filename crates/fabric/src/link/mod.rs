@@ -4,6 +4,7 @@ mod ancestry;
 mod board;
 mod machine;
 mod process;
+mod processor;
 mod standalone;
 
 use std::io;

@@ -92,11 +92,9 @@ impl Node {
     }
 
     fn gather(&mut self, operation: &mut Operation, parts: &[Region]) -> Region {
-        let mut bytes = vec![0; total_length(parts)];
-        let mut position = 0;
+        let mut bytes = Vec::with_capacity(total_length(parts));
         for part in parts {
-            self.link.read(part.address, &mut bytes[position..][..part.length]);
-            position += part.length;
+            self.link.append(*part, &mut bytes);
         }
         self.bounce(operation, Bounce { bytes, parts: Vec::new() })
     }

@@ -12,6 +12,10 @@ use crate::layout::LINE_BYTES;
 use crate::matching::{Body, Held, Target};
 use crate::{Address, Completion, Machine, News, Outcome, Peer, Region};
 
+/// The receiver copies this much more than half, in the time that the invitation and its answer
+/// take to travel.
+const RECEIVER_LEAD_BYTES: usize = 4 << 10;
+
 /// A long send that is not yet `Done`.
 #[derive(Clone)]
 pub(super) struct Announced<C> {
@@ -163,9 +167,11 @@ impl<C: Copy> Engine<C> {
         };
         // The lower rank copies the first half whichever way the message goes, so a buffer that is
         // used again is still in the cache of the core that will copy it.
-        let middle = ((buffer + length / 2).next_multiple_of(LINE_BYTES) - buffer).min(length);
-        let halves = [(0, middle), (middle, length - middle)];
         let is_lower = machine.precedes(peer);
+        let lead = RECEIVER_LEAD_BYTES.min(length / 4);
+        let middle = if is_lower { length / 2 + lead } else { length / 2 - lead };
+        let middle = ((buffer + middle).next_multiple_of(LINE_BYTES) - buffer).min(length);
+        let halves = [(0, middle), (middle, length - middle)];
         let (mine, theirs) = (halves[usize::from(!is_lower)], halves[usize::from(is_lower)]);
         let ticket = self.next_serial();
         let share = Share { id, ticket, buffer, start: theirs.0, length: theirs.1 };

@@ -174,9 +174,7 @@ impl<C: Copy> Engine<C> {
                 }
             }
             Pushed::Unexpected { envelope, bytes, total } => {
-                let position = bytes.len();
-                bytes.resize(position + payload.length, 0);
-                machine.read(payload.address, &mut bytes[position..]);
+                machine.append(payload, bytes);
                 if bytes.len() == *total {
                     let body = Body::Here(std::mem::take(bytes));
                     let held = Held { peer, envelope: *envelope, body };

@@ -6,7 +6,7 @@ use crate::epoch::Epochs;
 use crate::frame::{Frame, TINY_BYTES, TransferId};
 use crate::matching::Target;
 use crate::ring::Writer;
-use crate::{Completion, Envelope, Machine, News, Outcome, Peer, Region, Send};
+use crate::{Completion, Envelope, Geometry, Machine, News, Outcome, Peer, Region, Send};
 
 /// The message was not sent. It will fit once the receiver has caught up.
 #[derive(Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct NoRoom;
 
 #[derive(Clone)]
 pub(super) enum Outgoing<C> {
-    Pushed { envelope: Envelope, rest: Region, is_begun: bool, context: C },
+    Pushed { envelope: Envelope, rest: Region, total: usize, context: C },
     Announcement(Frame),
     Pulled { id: TransferId, rest: Region },
 }
@@ -37,7 +37,7 @@ impl<C: Copy> Engine<C> {
         envelope: Envelope,
         payload: Region,
     ) -> Result<(), NoRoom> {
-        assert!(payload.length <= self.layout.geometry.fragment_bytes);
+        assert!(payload.length <= self.layout.geometry.least_fragment_bytes);
         let pair = &mut self.pairs[to];
         if pair.has_exited {
             return Ok(());
@@ -70,7 +70,8 @@ impl<C: Copy> Engine<C> {
     #[inline]
     pub fn send(&mut self, machine: &mut impl Machine<Context = C>, send: Send<C>) {
         let Send { to, envelope, payload, confirmed, context } = send;
-        let is_one_frame = !confirmed && payload.length <= self.layout.geometry.fragment_bytes;
+        let is_one_frame =
+            !confirmed && payload.length <= self.layout.geometry.least_fragment_bytes;
         if self.pairs[to].has_exited
             || is_one_frame && self.inject(machine, to, envelope, payload).is_ok()
         {
@@ -89,7 +90,7 @@ impl<C: Copy> Engine<C> {
             let Region { address, length: total } = payload;
             Outgoing::Announcement(Frame::Announce { envelope, total, id, address })
         } else {
-            Outgoing::Pushed { envelope, rest: payload, is_begun: false, context }
+            Outgoing::Pushed { envelope, rest: payload, total: payload.length, context }
         };
         self.enqueue(machine, to, outgoing);
     }
@@ -132,10 +133,9 @@ impl<C: Copy> Engine<C> {
             }
             moved = true;
         }
-        let fragment_bytes = self.layout.geometry.fragment_bytes;
+        let geometry = &self.layout.geometry;
         while let Some(outgoing) = pair.backlog.front_mut() {
-            let Ok(is_finished) = outgoing.step(machine, writer, &mut self.epochs, fragment_bytes)
-            else {
+            let Ok(is_finished) = outgoing.step(machine, writer, &mut self.epochs, geometry) else {
                 break;
             };
             moved = true;
@@ -177,9 +177,9 @@ impl<C: Copy> Outgoing<C> {
         machine: &mut impl Machine,
         writer: &mut Writer,
         epochs: &mut Epochs,
-        fragment_bytes: usize,
+        geometry: &Geometry,
     ) -> Result<bool, NoRoom> {
-        let mut cut = |rest: &mut Region| {
+        let mut cut = |rest: &mut Region, fragment_bytes| {
             let length = rest.length.min(fragment_bytes);
             if !writer.has_room(machine, epochs, length) {
                 return Err(NoRoom);
@@ -189,16 +189,19 @@ impl<C: Copy> Outgoing<C> {
             Ok(chunk)
         };
         let (frame, left) = match self {
-            Self::Pushed { envelope, rest, is_begun, .. } => {
-                let total = rest.length;
-                let chunk = cut(rest)?;
-                if std::mem::replace(is_begun, true) {
+            Self::Pushed { envelope, rest, total, .. } => {
+                let (total, is_begun) = (*total, rest.length < *total);
+                let chunk = cut(rest, geometry.fragment_bytes(total))?;
+                if is_begun {
                     (Frame::More { chunk }, rest.length)
                 } else {
                     (Frame::Push { envelope: *envelope, total, chunk }, rest.length)
                 }
             }
-            Self::Pulled { id, rest } => (Frame::Piece { id: *id, chunk: cut(rest)? }, rest.length),
+            Self::Pulled { id, rest } => (
+                Frame::Piece { id: *id, chunk: cut(rest, geometry.most_fragment_bytes)? },
+                rest.length,
+            ),
             Self::Announcement(frame) => {
                 (writer.has_room(machine, epochs, 0).then_some(*frame).ok_or(NoRoom)?, 0)
             }

@@ -1,0 +1,32 @@
+//! All that depends on the processor.
+
+/// From here up the string instruction repays its start-up time.
+const LEAST_STRING_COPY_BYTES: usize = 1024;
+
+/// Copies between memory that another core has just used and memory of this core's own.
+///
+/// `rep movsb` writes whole lines without first fetching them from the other core, which makes it
+/// three times as fast here as a vector loop. Whether `memcpy` uses it depends on the C library.
+///
+/// # Safety
+/// Unless `length` is zero, `from` may be read and `to` written for that many bytes.
+#[inline(always)]
+pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if length >= LEAST_STRING_COPY_BYTES && to.addr().abs_diff(from.addr()) >= length {
+        // SAFETY: the caller's promise. Later stores are not reordered before a string operation.
+        return unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rdi") to => _,
+                inout("rsi") from => _,
+                inout("rcx") length => _,
+                options(nostack, preserves_flags),
+            );
+        };
+    }
+    if length != 0 {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy(from, to, length) };
+    }
+}
