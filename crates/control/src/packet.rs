@@ -11,8 +11,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// The most descriptors in one packet.
 pub const MAX_DESCRIPTORS: usize = 64;
@@ -40,9 +39,9 @@ pub fn send(
 }
 
 /// Waits for a message and hands its descriptors to `descriptor`, in order.
-pub fn receive<T: DeserializeOwned>(
+pub fn receive<'a, T: Deserialize<'a>>(
     socket: impl AsFd,
-    buffer: &mut [u8],
+    buffer: &'a mut [u8],
     mut descriptor: impl FnMut(OwnedFd),
 ) -> io::Result<T> {
     let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];

@@ -82,6 +82,13 @@ pub enum Reply {
     },
 }
 
+/// The first variants of [`Reply`], for a receiver that may not allocate.
+#[derive(Debug, Deserialize)]
+pub enum BorrowedReply<'a> {
+    Done,
+    Journal { directory: &'a [u8] },
+}
+
 /// Where a rank stands in one incarnation of its job.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Placement {

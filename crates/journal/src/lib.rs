@@ -1,60 +1,29 @@
-//! The undo journal that rolls files back with a job.
+//! The undo journal that rolls files back with a job. `docs/files.md` describes it.
+//!
+//! The job's processes write it, each through a [`Recorder`]; their agent cuts it into epochs and
+//! plays it backwards, through a [`Journal`]. Only the agent's side may allocate.
 
-use std::path::{Path, PathBuf};
+#![deny(unsafe_code)]
 
-#[derive(Debug, thiserror::Error)]
-#[error("{}: {source}", path.display())]
-pub struct Error {
-    path: PathBuf,
-    source: std::io::Error,
-}
+mod error;
+mod facts;
+mod format;
+mod journal;
+mod lock;
+mod path;
+mod record;
+mod segment;
+mod shared;
+mod sync;
+#[allow(unsafe_code)]
+mod system;
+mod table;
+mod undo;
 
-pub type Result<T> = std::result::Result<T, Error>;
-
-/// A file that something other than the job had changed, and the copy made before undoing it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kept {
-    pub original: PathBuf,
-    pub copy: PathBuf,
-}
-
-/// The changes before a cut, which must be durable before its epoch commits.
-#[must_use]
-pub struct Unsynced(());
-
-impl Unsynced {
-    pub fn sync(self) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// The agent's side of the journal.
-pub struct Journal(());
-
-impl Journal {
-    pub fn open(directory: &Path, _kept: &Path, _job: &Path, _ranks: u32) -> Result<Self> {
-        std::fs::create_dir_all(directory)
-            .map_err(|source| Error { path: directory.into(), source })?;
-        Ok(Self(()))
-    }
-
-    pub fn hold(&self, _rank: u32) {}
-
-    pub fn cut(&self, _epoch: u32) -> Result<Unsynced> {
-        Ok(Unsynced(()))
-    }
-
-    pub fn release(&self) {}
-
-    pub fn roll_back(&self, _epoch: u32) -> Result<Vec<Kept>> {
-        Ok(Vec::new())
-    }
-
-    pub fn forget(&self, _before: u32) -> Result<()> {
-        Ok(())
-    }
-
-    pub fn bytes(&self) -> u64 {
-        0
-    }
-}
+pub use error::{Error, Result};
+pub use facts::Target;
+pub use journal::Journal;
+pub use record::{Call, Change, Examined, Outcome, Recorder, Span};
+pub use shared::Hold;
+pub use sync::Unsynced;
+pub use undo::Kept;

@@ -1,0 +1,164 @@
+//! The side of the journal that runs inside the job's processes.
+//!
+//! It runs wherever `write` may: in signal handlers, after `vfork`, inside `malloc`. So it does not
+//! allocate, keeps its buffers off the stack and holds no descriptor between calls.
+
+mod change;
+mod name;
+mod session;
+mod writer;
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+
+use belay_control::Rank;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, Result};
+use zerocopy::FromBytes;
+
+pub use change::{Change, Examined, Span};
+use name::Name;
+use session::{Place, Session};
+use writer::{Buffers, Writer};
+
+use crate::facts::{Facts, Target};
+use crate::format::VERSION;
+use crate::path::PathBuffer;
+use crate::shared::{Hold, STATE_FILE, STATE_MAGIC, Shared};
+use crate::system::{Pages, SharedPages, SignalsBlocked};
+use crate::table::{Entry, pieces};
+
+/// The system call that makes a change.
+pub type Call<'a> = &'a mut dyn FnMut() -> Result<usize>;
+
+#[must_use]
+pub enum Outcome {
+    /// The call was made, with this result.
+    Done(Result<usize>),
+    /// The journal does not care. The call, which may block, is left to the caller.
+    Untracked,
+    /// The caller waits, and then examines the change again.
+    Held(Hold),
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Workspace {
+    names: [Name; 2],
+    link: PathBuffer,
+    buffers: Buffers,
+}
+
+/// A process's attachment to the journal. Its children may inherit it.
+pub struct Recorder {
+    shared: SharedPages<Shared>,
+    rank: Rank,
+}
+
+impl Recorder {
+    pub fn attach(directory: &[u8], rank: Rank) -> Result<Self> {
+        let mut path = Pages::<PathBuffer>::zeroed()?;
+        path.set(directory)?;
+        path.extend_with(format_args!("/{STATE_FILE}"))?;
+        let file = open(path.c_str(), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+        let shared = SharedPages::<Shared>::map(file.as_fd())?;
+        if (shared.magic.load(SeqCst), shared.version.load(SeqCst)) != (STATE_MAGIC, VERSION) {
+            return Err(Errno::PROTO);
+        }
+        Ok(Self { shared, rank })
+    }
+
+    /// Records how to undo a change, and makes it. The process must not be imaged meanwhile.
+    pub fn perform(&self, examined: &Examined<'_>, call: Call<'_>) -> Outcome {
+        let outcome = self.perform_once(examined, call);
+        match outcome {
+            Outcome::Done(Err(cause @ (Errno::NOSPC | Errno::DQUOT)))
+                if self.make_room(examined.change, cause) =>
+            {
+                self.perform_once(examined, call)
+            }
+            _ => outcome,
+        }
+    }
+
+    fn perform_once(&self, examined: &Examined<'_>, call: Call<'_>) -> Outcome {
+        let Examined { change, facts } = examined;
+        if let Change::Content(target, span) = *change
+            && let Some(entry) = self.already_saved(target, span, facts)
+        {
+            return match self.shared.hold_on(self.rank) {
+                Some(hold) => Outcome::Held(hold),
+                None => Outcome::Done(watch(&self.shared, entry, target, facts, call)),
+            };
+        }
+        self.record(*change, call)
+    }
+
+    /// The path of every write but the first, which takes no lock.
+    fn already_saved(&self, target: Target<'_>, span: Span, facts: &Facts) -> Option<Entry<'_>> {
+        if !target.is_open_file() || matches!(span, Span::Mapped { .. }) {
+            return None;
+        }
+        let entry = self.shared.table.find(facts.identity)?;
+        let old_size = entry.old_size(self.shared.generation.load(SeqCst))?;
+        let saved = pieces(old_size, span.range(target, old_size)).all(|p| entry.is_saved(&p));
+        (saved && entry.is_valid()).then_some(entry)
+    }
+
+    #[cold]
+    fn record(&self, change: Change<'_>, call: Call<'_>) -> Outcome {
+        let shared = &*self.shared;
+        let mut workspace = Pages::<Workspace>::zeroed();
+        // A first look, because what is excluded must wait neither for a hold nor for the lock.
+        if let Ok(workspace) = &mut workspace
+            && matches!(Place::of(change, shared, &mut workspace.names), Ok(None))
+        {
+            return Outcome::Untracked;
+        }
+        if let Some(hold) = shared.hold_on(self.rank) {
+            return Outcome::Held(hold);
+        }
+        let signals = SignalsBlocked::new();
+        let Workspace { names, link, buffers } = match &mut workspace {
+            Ok(workspace) => &mut **workspace,
+            Err(cause) => {
+                let _lock = shared.lock.acquire(i64::MAX);
+                shared.mark_incomplete(b"", *cause);
+                return Outcome::Done(call());
+            }
+        };
+        let mut writer = Writer::lock(shared, buffers, &signals);
+        match Place::of(change, shared, names) {
+            Ok(Some(place)) => Session::new(shared, writer, names, link, place).run(change, call),
+            Ok(None) => Outcome::Untracked,
+            // The job's own call needs a descriptor as well.
+            Err(cause @ (Errno::MFILE | Errno::NFILE)) if matches!(change, Change::Open { .. }) => {
+                Outcome::Done(Err(cause))
+            }
+            Err(cause) => {
+                writer.give_up(names[0].path.bytes(), cause);
+                Outcome::Done(call())
+            }
+        }
+    }
+
+    #[cold]
+    fn make_room(&self, change: Change<'_>, cause: Errno) -> bool {
+        let Ok(mut workspace) = Pages::<Workspace>::zeroed() else { return false };
+        let Workspace { names, buffers, .. } = &mut *workspace;
+        let _ = Place::of(change, &self.shared, names);
+        let signals = SignalsBlocked::new();
+        let mut writer = Writer::lock(&self.shared, buffers, &signals);
+        writer.make_room(names[0].path.bytes(), change.bytes(), cause)
+    }
+}
+
+fn watch(
+    shared: &Shared,
+    entry: Entry<'_>,
+    target: Target<'_>,
+    before: &Facts,
+    call: Call<'_>,
+) -> Result<usize> {
+    entry.watch(shared.epoch.load(SeqCst), before, || target.cached_facts().ok(), call)
+}

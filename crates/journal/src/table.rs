@@ -1,0 +1,283 @@
+//! What the job's processes know together about the files that they change: how much of each is
+//! saved already, and how they left it.
+//!
+//! It is a cache. Losing an entry costs a second record, or a copy kept needlessly.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
+
+use belay_control::Epoch;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::facts::{Facts, Medium};
+use crate::system;
+
+const SETS: usize = 1024;
+const WAYS: usize = 16;
+
+/// A file's old bytes are saved in at most this many pieces.
+const PIECES: u64 = 1024;
+const MIN_PIECE_BYTES: u64 = 256 << 10;
+
+/// How long after its start a write that was cut short may have stamped the file.
+const INTERRUPTED_SLACK_S: i64 = 1;
+/// How long a client may keep a write from its file server.
+const REMOTE_SLACK_S: i64 = 120;
+
+/// `activity` counts the changes under way in its low half, and all starts and ends in its high.
+const TICK: u64 = 1 << 32;
+
+const REMOTE: u32 = 1;
+const MAPPED: u32 = 2;
+const INTERRUPTED: u32 = 4;
+const LEFT_OVER: u32 = 8;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Table {
+    /// Apart from the entries, so that a search reads two cache lines.
+    keys: [[AtomicU64; WAYS]; SETS],
+    entries: [[Knowledge; WAYS]; SETS],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Knowledge {
+    activity: AtomicU64,
+    size: AtomicU64,
+    modified_ns: AtomicI64,
+    begun_s: AtomicI64,
+    flags: AtomicU32,
+    foreign_until: AtomicU32,
+
+    /// The generation for which the rest holds.
+    generation: AtomicU64,
+    /// The size to return to, or [`NEW`].
+    old_size: AtomicU64,
+    saved: [AtomicU64; PIECES as usize / 64],
+}
+
+/// The file did not exist at the cut.
+const NEW: u64 = u64::MAX;
+
+/// How the job left a file.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Sighting {
+    pub identity: u64,
+    size: u64,
+    modified_ns: i64,
+    begun_s: i64,
+    flags: u32,
+    /// A foreign change was noticed in the epoch before this one; zero for none.
+    foreign_until: u32,
+}
+
+impl Sighting {
+    /// Whether the job's own changes account for the file as it is now.
+    pub fn explains(&self, now: &Facts) -> bool {
+        let has = |flag| self.flags & flag != 0;
+        let slack_s = if has(REMOTE) { REMOTE_SLACK_S } else { INTERRUPTED_SLACK_S };
+        let recent = now.changed_s <= self.begun_s.saturating_add(slack_s);
+        let same_time = now.modified_ns == self.modified_ns || has(MAPPED) || has(REMOTE) && recent;
+        now.size == self.size && (same_time || !now.is_file()) || has(INTERRUPTED) && recent
+    }
+
+    pub fn saw_foreign_change_since(&self, epoch: Epoch) -> bool {
+        self.foreign_until > epoch
+    }
+}
+
+impl Table {
+    fn set(&self, identity: u64) -> impl Iterator<Item = Entry<'_>> + Clone {
+        let set = usize::try_from(identity % SETS as u64).unwrap_or_default();
+        let pairs = self.keys[set].iter().zip(&self.entries[set]);
+        pairs.map(|(key, known)| Entry { identity: key.load(SeqCst), key, known })
+    }
+
+    pub fn find(&self, identity: u64) -> Option<Entry<'_>> {
+        self.set(identity).find(|entry| entry.identity == identity)
+    }
+
+    /// Starts afresh on a file, taking it as it is. Needs the lock. `evict` is told of an entry
+    /// that has to make room.
+    pub fn adopt(&self, facts: &Facts, medium: Medium, evict: impl FnOnce(Sighting)) -> Entry<'_> {
+        let mut set = self.set(facts.identity);
+        let free = self.find(facts.identity).or_else(|| set.clone().find(|way| way.identity == 0));
+        let Entry { key, known, .. } = free.unwrap_or_else(|| {
+            let last_use = |way: &Entry<'_>| (way.is_active(), way.known.begun_s.load(SeqCst));
+            let oldest = set.by_ref().min_by_key(last_use).expect("a set has ways");
+            evict(oldest.sighting());
+            oldest
+        });
+        key.store(0, SeqCst);
+        known.generation.store(0, SeqCst);
+        known.activity.store(0, SeqCst);
+        known.foreign_until.store(0, SeqCst);
+        known.begun_s.store(system::now_s(), SeqCst);
+        known.flags.store(if medium == Medium::Remote { REMOTE } else { 0 }, SeqCst);
+        let entry = Entry { identity: facts.identity, key, known };
+        entry.remember(facts);
+        key.store(facts.identity, SeqCst);
+        entry
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    identity: u64,
+    key: &'a AtomicU64,
+    known: &'a Knowledge,
+}
+
+/// What has been saved.
+impl Entry<'_> {
+    /// The size that the file returns to, if it has a record in this generation. New files have 0.
+    pub fn old_size(self, generation: u64) -> Option<u64> {
+        let current = self.known.generation.load(SeqCst) == generation;
+        current
+            .then(|| self.known.old_size.load(SeqCst))
+            .map(|size| if size == NEW { 0 } else { size })
+    }
+
+    pub fn is_new(self, generation: u64) -> bool {
+        self.old_size(generation).is_some() && self.known.old_size.load(SeqCst) == NEW
+    }
+
+    pub fn set_new(self, generation: u64) {
+        self.set_old_size(generation, NEW);
+    }
+
+    pub fn set_old_size(self, generation: u64, size: u64) {
+        self.known.generation.store(0, SeqCst);
+        self.known.saved.iter().for_each(|word| word.store(0, SeqCst));
+        self.known.old_size.store(size, SeqCst);
+        self.known.generation.store(generation, SeqCst);
+    }
+
+    pub fn is_saved(self, piece: &Piece) -> bool {
+        self.known.saved[piece.word].load(SeqCst) & piece.bit != 0
+    }
+
+    pub fn set_saved(self, piece: &Piece) {
+        self.known.saved[piece.word].fetch_or(piece.bit, SeqCst);
+    }
+
+    /// False if the entry has gone to another file, so that what was read from it is void.
+    pub fn is_valid(self) -> bool {
+        self.key.load(SeqCst) == self.identity
+    }
+
+    pub fn remove(self) {
+        self.key.store(0, SeqCst);
+    }
+}
+
+/// How the job left the file.
+impl Entry<'_> {
+    pub fn sighting(self) -> Sighting {
+        let known = self.known;
+        Sighting {
+            identity: self.identity,
+            size: known.size.load(SeqCst),
+            modified_ns: known.modified_ns.load(SeqCst),
+            begun_s: known.begun_s.load(SeqCst),
+            flags: known.flags.load(SeqCst) | if self.is_active() { INTERRUPTED } else { 0 },
+            foreign_until: known.foreign_until.load(SeqCst),
+        }
+    }
+
+    fn is_active(self) -> bool {
+        !self.known.activity.load(SeqCst).is_multiple_of(TICK)
+    }
+
+    fn remember(self, facts: &Facts) {
+        self.known.size.store(facts.size, SeqCst);
+        self.known.modified_ns.store(facts.modified_ns, SeqCst);
+    }
+
+    /// Takes the file as it is, for a rollback that has dealt with its past since `epoch`.
+    pub fn settle(self, facts: &Facts, epoch: Epoch) {
+        self.remember(facts);
+        self.known.foreign_until.fetch_min(epoch, SeqCst);
+        self.known.activity.store(0, SeqCst);
+    }
+
+    pub fn set_mapped(self) {
+        self.known.flags.fetch_or(MAPPED, SeqCst);
+    }
+
+    /// Marks a directory that a rollback would have removed, had it been empty.
+    pub fn set_left_over(self) {
+        self.known.flags.fetch_or(LEFT_OVER, SeqCst);
+    }
+
+    pub fn is_left_over(self) -> bool {
+        self.known.flags.load(SeqCst) & LEFT_OVER != 0
+    }
+
+    /// Runs one of the job's changes, noting a foreign one before it and the file's state after.
+    ///
+    /// Changes may overlap, and nobody waits: the first to start compares, the last to end looks.
+    pub fn watch<T>(
+        self,
+        epoch: Epoch,
+        before: &Facts,
+        look: impl Fn() -> Option<Facts>,
+        change: impl FnOnce() -> T,
+    ) -> T {
+        let activity = &self.known.activity;
+        let look = || look().filter(|facts| facts.identity == self.identity && self.is_valid());
+        let earlier = activity.fetch_add(TICK + 1, SeqCst);
+        let is_foreign = |facts: &Facts| {
+            let left = self.sighting();
+            !Sighting { flags: left.flags & !INTERRUPTED, ..left }.explains(facts)
+        };
+        // `before` may predate a change that has ended since, so a difference needs a second look.
+        if earlier.is_multiple_of(TICK)
+            && is_foreign(before)
+            && look().is_some_and(|facts| is_foreign(&facts))
+            && activity.load(SeqCst) == earlier.wrapping_add(TICK + 1)
+        {
+            self.known.foreign_until.store(epoch.saturating_add(1), SeqCst);
+        }
+        self.known.begun_s.store(system::now_s(), SeqCst);
+
+        let result = change();
+
+        loop {
+            let seen = activity.load(SeqCst);
+            match seen % TICK {
+                // The entry was reset under us.
+                0 => return result,
+                1 => look().iter().for_each(|facts| self.remember(facts)),
+                _ => {}
+            }
+            if activity.compare_exchange(seen, seen.wrapping_add(TICK - 1), SeqCst, SeqCst).is_ok()
+            {
+                return result;
+            }
+        }
+    }
+}
+
+/// A part of a file that is saved at once.
+pub struct Piece {
+    pub bytes: Range<u64>,
+    word: usize,
+    bit: u64,
+}
+
+/// The pieces of a file of `old_size` that `range` touches.
+pub fn pieces(old_size: u64, range: Range<u64>) -> impl Iterator<Item = Piece> + Clone {
+    let piece_bytes = old_size.div_ceil(PIECES).next_power_of_two().max(MIN_PIECE_BYTES);
+    let end = range.end.min(old_size);
+    let numbers =
+        if range.start < end { range.start / piece_bytes..end.div_ceil(piece_bytes) } else { 0..0 };
+    numbers.map(move |number| Piece {
+        bytes: number * piece_bytes..old_size.min((number + 1) * piece_bytes),
+        word: usize::try_from(number / 64).unwrap_or_default(),
+        bit: 1 << (number % 64),
+    })
+}

@@ -1,0 +1,95 @@
+//! Writers and rollbacks that get `SIGKILL`. The victims are further runs of this test program.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, thread};
+
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::TestRunner;
+
+use crate::job::{self, DISK, Job, MEMORY, Process};
+use crate::random::{apply, change, populate};
+
+const READY: &str = "the victim is ready";
+
+fn start(job: &Job, role: &str) -> Child {
+    let mut victim = Command::new(env::current_exe().unwrap())
+        .args(["--exact", "interrupted::victim", "--ignored", "--nocapture"])
+        .envs([("VICTIM_JOB", &job.directory), ("VICTIM_WORK", &job.work)])
+        .env("VICTIM_ROLE", role)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(victim.stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains(READY)));
+    victim
+}
+
+#[test]
+#[ignore = "the other tests here start it"]
+fn victim() {
+    let Ok(role) = env::var("VICTIM_ROLE") else { return };
+    let [directory, work] =
+        ["VICTIM_JOB", "VICTIM_WORK"].map(|name| PathBuf::from(env::var_os(name).unwrap()));
+    if role == "agent" {
+        let journal = job::open(&directory).unwrap();
+        println!("{READY}");
+        journal.roll_back(0).unwrap();
+    } else {
+        println!("{READY}");
+        change_at_random(&Process::attach(&directory, &work, 0), role == "linking writer", 100_000);
+    }
+}
+
+fn change_at_random(process: &Process, hard_links: bool, count: usize) {
+    let (mut runner, mut files, steps) = (TestRunner::default(), Vec::new(), change(hard_links));
+    for fill in (0..=u8::MAX).cycle().take(count) {
+        apply(process, &mut files, &steps.new_tree(&mut runner).unwrap().current(), fill);
+        files.drain(..files.len().saturating_sub(8));
+    }
+}
+
+#[test]
+fn killed_writers() {
+    for (journal, role) in [(MEMORY, "linking writer"), (DISK, "writer")] {
+        let job = Job::on(MEMORY, journal);
+        populate(&job);
+        let before = job.tree();
+        for round in 0..20 {
+            let mut victims = [(); 3].map(|()| start(&job, role));
+            // The others go on, though the dead one may hold the lock and is not reaped.
+            for victim in &mut victims {
+                thread::sleep(Duration::from_micros(300 * round));
+                victim.kill().unwrap();
+            }
+            victims.iter_mut().for_each(|victim| drop(victim.wait()));
+            job.journal.roll_back(0).unwrap();
+            assert_eq!(job.tree(), before, "{role}, round {round}");
+        }
+    }
+}
+
+#[test]
+fn killed_rollbacks() {
+    for (journal, hard_links) in [(MEMORY, true), (DISK, false)] {
+        let mut job = Job::on(MEMORY, journal);
+        populate(&job);
+        let before = job.tree();
+        for round in 0..10 {
+            change_at_random(&job, hard_links, 100);
+            job.commit(round + 1);
+            change_at_random(&job, hard_links, 100);
+            for attempt in 0..8 {
+                let mut agent = start(&job, "agent");
+                thread::sleep(Duration::from_micros(500 * attempt));
+                agent.kill().unwrap();
+                agent.wait().unwrap();
+            }
+            job.reopen();
+            job.journal.roll_back(0).unwrap();
+            assert_eq!(job.tree(), before, "round {round}");
+        }
+    }
+}

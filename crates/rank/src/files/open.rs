@@ -1,0 +1,82 @@
+//! Opening, which may create or truncate.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use belay_journal::{Call, Change};
+use libc::{AT_FDCWD, O_CREAT, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC, mode_t};
+
+use super::{Hook, cancellable, journalled, named, narrow, system_call};
+
+// The `64` forms are other names for the same code, and the fortified ones call it.
+pub const HOOKS: &[Hook] = &[
+    (c"open", open as _),
+    (c"openat", openat as _),
+    (c"creat", creat as _),
+    (c"__open_nocancel", open_nocancel as _),
+];
+
+/// Shared memory that an MPI library names only to remove the name again. Its ranks are told that
+/// they are alone on their nodes, so no other process opens it.
+const MPI_SCRATCH: [&[u8]; 3] =
+    [b"/dev/shm/mpich_shm_", b"/dev/shm/mpich_vci_", b"/dev/shm/open_mpi."];
+
+pub fn is_mpi_scratch(path: &CStr) -> bool {
+    MPI_SCRATCH.iter().any(|prefix| path.to_bytes().starts_with(prefix))
+}
+
+unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { openat(AT_FDCWD, path, flags, mode) }
+}
+
+unsafe extern "C" fn creat(path: *const c_char, mode: mode_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { openat(AT_FDCWD, path, libc::O_WRONLY | O_CREAT | O_TRUNC, mode) }
+}
+
+unsafe extern "C" fn openat(
+    directory: c_int,
+    path: *const c_char,
+    flags: c_int,
+    mode: mode_t,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { open_through(cancellable, directory, path, flags, mode) }
+}
+
+unsafe extern "C" fn open_nocancel(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { open_through(journalled, AT_FDCWD, path, flags, mode) }
+}
+
+unsafe fn open_through(
+    perform: fn(Option<Change<'_>>, Call<'_>) -> isize,
+    directory: c_int,
+    mut path: *const c_char,
+    mut flags: c_int,
+    mode: mode_t,
+) -> c_int {
+    let has = |wanted: c_int| flags & wanted == wanted;
+    let (create, truncate) = (has(O_CREAT), has(O_TRUNC));
+    let stops_at_link = has(O_NOFOLLOW) || has(O_CREAT | O_EXCL);
+    let changes = (create || truncate) && !has(O_PATH) && !has(O_TMPFILE);
+    // `O_EXCL` opens no file that there is to truncate.
+    let truncate = truncate && !has(O_CREAT | O_EXCL);
+    let link_flags = if stops_at_link { libc::AT_SYMLINK_NOFOLLOW } else { 0 };
+    // SAFETY: the caller's promise.
+    let mut target = unsafe { named(directory, path, link_flags) };
+
+    let mut buffer = [0; 256];
+    if let Some(target) = &mut target
+        && let Some(real) = crate::identity::translate_proc_path(target.path, &mut buffer)
+    {
+        (target.path, path) = (real, real.as_ptr());
+    }
+    if create && target.is_some_and(|target| is_mpi_scratch(target.path)) {
+        // Without a name, not even `SIGKILL` can leave it behind.
+        (target, path) = (None, c"/dev/shm".as_ptr());
+        flags = flags & !(O_CREAT | O_TRUNC | O_NOFOLLOW) | O_TMPFILE;
+    }
+    let change = target.filter(|_| changes).map(|target| Change::Open { target, create, truncate });
+    narrow(perform(change, system_call!(SYS_openat, directory, path, flags, mode)))
+}
