@@ -4,6 +4,7 @@
 mod harness;
 
 mod commands;
+mod files;
 mod mpis;
 mod recovery;
 mod state;

@@ -70,11 +70,12 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// [`crate::parked::TakeoverStep`]s follow.
-    TakeOver,
+    /// It keeps its place, for [`BorrowedReply`].
     Journal {
         directory: PathBuf,
     },
+    /// [`crate::parked::TakeoverStep`]s follow.
+    TakeOver,
     /// With the node's shared memory and, for PMI-1, the socket to its server.
     Joined {
         placement: Placement,

@@ -54,11 +54,7 @@ pub fn recorder(_: &Delay) -> Option<&Recorder> {
 }
 
 fn has_no_journal(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::UnexpectedEof
-        || matches!(
-            Errno::from_io_error(error),
-            Some(Errno::NOTCONN | Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE)
-        )
+    matches!(Errno::from_io_error(error), Some(Errno::NOTCONN | Errno::CONNREFUSED))
 }
 
 fn warn() {
