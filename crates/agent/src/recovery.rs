@@ -4,8 +4,10 @@
 //! take over in each, roll back what their wrapper scripts did meanwhile, and run the restorers.
 
 use std::collections::BTreeMap;
+use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 
 use belay_control::node::{Event, MpiUse};
@@ -40,6 +42,7 @@ impl Node<'_> {
         if from == 0 {
             return self.after_rollback(0, move |node| node.spawn_all(&ranks, 0));
         }
+        self.remake_temporary_directory();
         let job = self.job.clone();
         let areas = ranks.iter().map(|&rank| (rank, self.checkpoints.areas.take(rank))).collect();
         let verify = move |(rank, area): (Rank, Option<_>)| {
@@ -68,6 +71,14 @@ impl Node<'_> {
                 }
             },
         );
+    }
+
+    /// A batch system removes a job's `TMPDIR` with the allocation, but the ranks remember it.
+    fn remake_temporary_directory(&self) {
+        for (_, path) in self.job.environment.iter().filter(|(name, _)| name == "TMPDIR") {
+            // If that is not allowed, a program that needs it says so itself.
+            let _ = DirBuilder::new().recursive(true).mode(0o700).create(path);
+        }
     }
 
     fn new_incarnation(&self, number: u32, exited: Vec<Rank>) -> io::Result<Incarnation> {

@@ -91,15 +91,13 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
     let is_anonymous = mapping.backing == Backing::Anonymous;
     let zeros = if is_anonymous { &image.contents.zeros[..] } else { &[] };
     let extents: Vec<_> = mapping.saved.iter().flat_map(|extent| without(*extent, zeros)).collect();
-    // Huge pages fill several times faster, and waste little where most pages are in use anyway.
-    let saved: u64 = extents.iter().map(|extent| extent.length).sum();
-    if is_anonymous && length >= 2 * HUGE_PAGE_BYTES && saved >= length / 8 * 7 {
-        program.attempt(libc::SYS_madvise, [start, length, word(libc::MADV_HUGEPAGE)]);
-    }
     for &advice in &mapping.advice {
         program.attempt(libc::SYS_madvise, [start, length, word(advice)]);
     }
     for extent in extents {
+        if is_anonymous {
+            use_huge_pages(program, extent.position..extent.position + extent.length);
+        }
         for done in (0..extent.length).step_by(crate::size(READ_BYTES)) {
             let count = READ_BYTES.min(extent.length - done);
             let (to, from) = (extent.position + done, image.pages_start + extent.offset + done);
@@ -115,6 +113,19 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
     }
     if mapping.is_locked {
         program.attempt(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()]);
+    }
+}
+
+/// Huge pages fill several times faster than small ones. Advising them would change the mapping
+/// for good, but from Linux 6.1 a range with one page in it can be collapsed into one.
+fn use_huge_pages(program: &mut Program, filled: Range<u64>) {
+    let start = filled.start.next_multiple_of(HUGE_PAGE_BYTES);
+    let end = filled.end / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    for page in (start..end).step_by(crate::size(HUGE_PAGE_BYTES)) {
+        program.attempt(libc::SYS_madvise, [page, 1, word(libc::MADV_POPULATE_WRITE)]);
+    }
+    if start < end {
+        program.attempt(libc::SYS_madvise, [start, end - start, word(libc::MADV_COLLAPSE)]);
     }
 }
 

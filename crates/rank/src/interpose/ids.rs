@@ -141,6 +141,17 @@ unsafe extern "C" fn pthread_getcpuclockid(target: usize, clock: *mut clockid_t)
     }
 }
 
+/// The kernel would look for the owner of a priority-inheriting mutex by its stale id. Only
+/// real-time threads could tell such a mutex from a plain one.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_mutexattr_setprotocol(attributes: *mut c_void, kind: c_int) -> c_int {
+    let kind = if kind == libc::PTHREAD_PRIO_INHERIT { libc::PTHREAD_PRIO_NONE } else { kind };
+    // SAFETY: the caller's arguments.
+    unsafe {
+        next!(pthread_mutexattr_setprotocol: fn(*mut c_void, c_int) -> c_int)(attributes, kind)
+    }
+}
+
 type Routine = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
 
 #[unsafe(no_mangle)]

@@ -128,13 +128,16 @@ pub fn park_others() -> Result<Parked, &'static str> {
     ROUND.fetch_add(1, SeqCst);
     let parked = Parked(());
     let give_up = clocks::real(libc::CLOCK_MONOTONIC) + PATIENCE_NANOSECONDS;
+    let mut is_first = true;
     loop {
         let before = ARRIVED.load(SeqCst);
-        let running = signal_running_threads().map_err(|_| "its threads cannot be listed")?;
+        let running =
+            signal_running_threads(is_first).map_err(|_| "its threads cannot be listed")?;
         // One that parked during the count may have started another first.
         if running == 0 && before as usize == records().count() {
             return Ok(parked);
         }
+        is_first = false;
         let recount = clocks::real(libc::CLOCK_MONOTONIC) + RECOUNT.tv_nsec;
         while clocks::real(libc::CLOCK_MONOTONIC) < recount {
             match ARRIVED.load(SeqCst) {
@@ -143,16 +146,13 @@ pub fn park_others() -> Result<Parked, &'static str> {
             }
         }
         if clocks::real(libc::CLOCK_MONOTONIC) > give_up {
-            return Err(
-                "one of its threads does not stop: it is in a long file operation, or the \
-                        C library started it (for asynchronous I/O or a SIGEV_THREAD timer)",
-            );
+            return Err("one of its threads does not stop; it may be in a long file operation");
         }
     }
 }
 
 /// Signals each other thread that is not parked, and counts them.
-fn signal_running_threads() -> rustix::io::Result<u32> {
+fn signal_running_threads(is_first: bool) -> rustix::io::Result<u32> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let mut buffer = [MaybeUninit::uninit(); 1024];
     let mut tasks =
@@ -163,7 +163,11 @@ fn signal_running_threads() -> rustix::io::Result<u32> {
             continue;
         };
         if id != me && records().all(|record| record.real_id.load(SeqCst) != id) {
-            signals::send_to_thread(id, SNAPSHOT_SIGNAL);
+            if is_first {
+                signals::send_to_thread(id, SNAPSHOT_SIGNAL);
+            } else {
+                signals::send_past_mask(id);
+            }
             running += 1;
         }
     }

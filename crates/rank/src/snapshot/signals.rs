@@ -1,6 +1,8 @@
 //! Signal masks, handlers and pending signals, by raw system calls: glibc's are interposed.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use belay_control::rank::SNAPSHOT_SIGNAL;
 
@@ -9,6 +11,9 @@ use crate::x86_64::syscall;
 use crate::{clocks, identity, interpose, thread};
 
 const SET_BYTES: usize = 8;
+const OURS: u64 = bit(SNAPSHOT_SIGNAL) | bit(SETXID_SIGNAL);
+
+type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 const fn bit(signal: c_int) -> u64 {
     1 << (signal - 1)
@@ -41,7 +46,7 @@ impl Drop for Blocked {
     }
 }
 
-pub fn handle_snapshot_signal(handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
+pub fn handle_snapshot_signal(handler: Handler) {
     super::thread_state::find_rseq_area();
     // SAFETY: all zeros is a valid action, and the handler has the signature for `SA_SIGINFO`.
     unsafe {
@@ -55,12 +60,12 @@ pub fn handle_snapshot_signal(handler: extern "C" fn(c_int, *mut libc::siginfo_t
     change_mask(libc::SIG_UNBLOCK, bit(SNAPSHOT_SIGNAL));
 }
 
-/// Pending for this thread or its process, but for the snapshot signal.
+/// Pending for this thread or its process, but for the signals that park threads.
 fn pending() -> u64 {
     let mut set = 0_u64;
     // SAFETY: writes one set.
     unsafe { syscall(libc::SYS_rt_sigpending, [(&raw mut set).addr(), SET_BYTES]) };
-    set & !bit(SNAPSHOT_SIGNAL)
+    set & !OURS
 }
 
 /// Whether a handler of the program's will run as soon as `mask` is back, in which case it
@@ -81,6 +86,42 @@ fn action_of(signal: c_int) -> Action {
         syscall(libc::SYS_rt_sigaction, [signal as usize, 0, (&raw mut action).addr(), SET_BYTES])
     };
     action
+}
+
+/// glibc's signal for changing user ids: the only one that its own helper threads take.
+const SETXID_SIGNAL: c_int = 33;
+static GLIBC_HANDLER: AtomicUsize = AtomicUsize::new(0);
+
+/// Reaches a thread that glibc started with every public signal blocked, for asynchronous I/O or
+/// a `SIGEV_THREAD` timer.
+pub fn send_past_mask(id: i32) {
+    let mut action = action_of(SNAPSHOT_SIGNAL);
+    action[0] = (on_setxid as *const ()).addr();
+    let present = action_of(SETXID_SIGNAL)[0];
+    // Signal, error and code. glibc's own use of the signal has another code.
+    let mut info = [0; 32];
+    (info[0], info[2]) = (SETXID_SIGNAL, libc::SI_QUEUE);
+    let (process, signal) = (thread::real_process_id() as usize, SETXID_SIGNAL as usize);
+    // SAFETY: reads the action and the 128 bytes of a `siginfo_t`.
+    unsafe {
+        if present != action[0] {
+            GLIBC_HANDLER.store(present, SeqCst);
+            syscall(libc::SYS_rt_sigaction, [signal, (&raw const action).addr(), 0, SET_BYTES]);
+        }
+        syscall(libc::SYS_rt_tgsigqueueinfo, [process, id as usize, signal, info.as_ptr().addr()]);
+    }
+}
+
+extern "C" fn on_setxid(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    let theirs = GLIBC_HANDLER.load(SeqCst);
+    // SAFETY: the kernel passes a valid `siginfo_t`, and glibc's handler has this signature.
+    unsafe {
+        if (*info).si_code == libc::SI_QUEUE {
+            super::on_signal(signal, info, context);
+        } else if theirs > libc::SIG_IGN {
+            std::mem::transmute::<usize, Handler>(theirs)(signal, info, context);
+        }
+    }
 }
 
 static ACTIONS: Table<Action> = Table::new();
@@ -141,7 +182,7 @@ pub fn take_pending_of_process() -> Taken {
 fn take(owner: i32, eligible: impl Fn() -> u64) -> Taken {
     let mut taken = Taken { owner, is_empty: true };
     while pending() != 0 {
-        let set = eligible() & !bit(SNAPSHOT_SIGNAL);
+        let set = eligible() & !OURS;
         let no_time = clocks::timespec_of(0);
         // SAFETY: plain numbers, which the call then fills.
         let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
