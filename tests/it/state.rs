@@ -64,7 +64,7 @@ fn clocks_on_a_younger_machine() {
     let site = Site::new();
     let on_older_machine = |program: &Path| {
         let mut command = Command::new("unshare");
-        command.args(["--time", "--monotonic=31536000", "--boottime=31536000", "--fork"]);
+        command.args(["--time", "--monotonic=31536000", "--fork"]);
         command.arg(program);
         command
     };

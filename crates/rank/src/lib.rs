@@ -8,6 +8,7 @@ mod link;
 mod mpi;
 mod patch;
 mod raw;
+mod robust;
 mod snapshot;
 mod stack;
 mod takeover;
@@ -38,6 +39,7 @@ extern "C" fn start(_count: c_int, _arguments: *mut *mut c_char, environment: *m
         return;
     }
     takeover::at_start();
+    robust::install();
     // SAFETY: there is one thread.
     if let Err(error) = unsafe { files::install().and_then(|()| interpose::install()) } {
         link::refuse(

@@ -31,6 +31,8 @@ int main(void) {
     timer_t distant = make_timer(SIGEV_NONE, seldom);
     timer_t signalling = make_timer(SIGEV_SIGNAL, often), calling = make_timer(SIGEV_THREAD, often);
     be_restored();
+    timer_t later = make_timer(SIGEV_THREAD, seldom);
+    CHECK(timer_delete(later) == 0);
     signals = calls = 0;
     AWAIT(signals >= 2 && calls >= 2);
     struct itimerspec left;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::signals::{self, Taken};
 use crate::x86_64::{RSEQ_SIGNATURE, RegisterPermission, syscall, thread_pointer};
-use crate::{clocks, identity, thread};
+use crate::{clocks, identity, robust, thread};
 
 /// Where glibc 2.35 and later keep a thread's restartable-sequence area, and its length.
 static RSEQ: OnceLock<Option<(isize, usize)>> = OnceLock::new();
@@ -81,6 +81,7 @@ impl ThreadState {
             syscall(libc::SYS_sigaltstack, [(&raw const self.alternate_stack).addr(), 0]);
             syscall(libc::SYS_prctl, [libc::PR_SET_NAME as usize, (&raw const self.name).addr()]);
         }
+        robust::watch(self.robust_list[0]);
         register_rseq(0);
         self.registers.restore();
         thread::local().earlier_nanoseconds.store(self.processor_nanoseconds, Relaxed);
