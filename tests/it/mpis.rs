@@ -239,8 +239,8 @@ fn programs_that_cannot_be_protected_are_refused_at_once() {
 #[test]
 fn wrappers_are_let_through() {
     let program = need!(Flavor::OpenMpi4).compile("mpis/sum.c");
-    for wrapper in ["env", "nice", "nohup"] {
-        open_site().run(wrapper).args([&program]).finish().success().prints(TOTAL);
+    for [wrapper, argument] in [["env", "A=1"], ["nice", "-1"], ["timeout", "600"]] {
+        open_site().run(wrapper).args([argument]).args([&program]).finish().success().prints(TOTAL);
     }
 }
 

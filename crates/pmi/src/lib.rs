@@ -134,7 +134,6 @@ pub fn rank_environment(rank: Rank, ranks: u32) -> Vec<(String, String)> {
         ("OMPI_COMM_WORLD_LOCAL_RANK", rank),
         ("OMPI_COMM_WORLD_LOCAL_SIZE", ranks),
         ("OMPI_COMM_WORLD_NODE_RANK", rank),
-        ("OMPI_UNIVERSE_SIZE", ranks),
         ("PMI_RANK", rank),
         ("PMI_SIZE", ranks),
         ("MPI_LOCALRANKID", rank),
