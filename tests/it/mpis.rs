@@ -60,7 +60,10 @@ fn on(mpi: &Mpi, launch: Launch) -> Launch {
 
 on_each_mpi!(fortran_in_each_binding);
 fn fortran_in_each_binding(mpi: &Mpi) {
-    for binding in [77, 90, 2008] {
+    // Debian's gfortran cannot read the modules of conda's MPICH; `debians_mpich_runs_on_the_named_one`
+    // runs those two bindings on it.
+    let bindings: &[_] = if mpi.flavor == Flavor::Mpich5 { &[77] } else { &[77, 90, 2008] };
+    for &binding in bindings {
         restored(Site::new().run(fortran(mpi, binding))).success().prints(TOTAL);
     }
 }
@@ -85,6 +88,12 @@ fn communicators_files_and_windows(mpi: &Mpi) {
     let launch = site.run(mpi.compile("mpis/features.c")).ranks(3).args(windows);
     restored(launch).success().prints("intact\n");
     assert_eq!([site.read("early.txt"), site.read("late.txt")], ["abcABC", "012"]);
+}
+
+#[test]
+fn open_mpi_5_explains_its_lack_of_windows() {
+    let program = need!(Flavor::OpenMpi5).compile("mpis/features.c");
+    open_site().run(program).args(["windows"]).finish().failure().says("needs RMA for windows");
 }
 
 on_each_mpi!(abort_after_a_restore);

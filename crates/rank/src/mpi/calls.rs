@@ -5,8 +5,10 @@
 //! [`lifecycle`] happen once however often they are asked for.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Once;
 
 use belay_control::Problem;
+use belay_mpi_abi::Family;
 
 use super::lifecycle;
 use super::symbols::{self, call_next};
@@ -37,6 +39,9 @@ interpose! {
     MPI_T_init_thread PMPI_T_init_thread (required, provided) => tools_init;
     MPI_Session_init PMPI_Session_init (info, handler, session) => session_init;
     MPI_Finalize PMPI_Finalize () => finalize;
+    MPI_Win_create PMPI_Win_create (a, b, c, d, e, f) => window;
+    MPI_Win_allocate PMPI_Win_allocate (a, b, c, d, e, f) => window;
+    MPI_Win_create_dynamic PMPI_Win_create_dynamic (a, b, c) => window;
     MPI_Comm_spawn PMPI_Comm_spawn (a, b, c, d, e, f, g, h) => dynamic_processes;
     MPI_Comm_spawn_multiple PMPI_Comm_spawn_multiple (a, b, c, d, e, f, g, h, i) => dynamic_processes;
     MPI_Comm_accept PMPI_Comm_accept (a, b, c, d, e) => dynamic_processes;
@@ -78,6 +83,19 @@ fn finalize(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
     let code = real();
     lifecycle::finalised();
     code
+}
+
+/// Open MPI 5 would only say "invalid window". It is not refused: the program may have a fallback.
+fn window(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
+    static EXPLAINED: Once = Once::new();
+    if lifecycle::family() == Some(Family::OpenMpi5) {
+        EXPLAINED.call_once(|| {
+            let text = "belay: Open MPI 5 needs RMA for windows, and Belay's provider has none\n\
+                hint: build the program with MPICH or Open MPI 4.1, whose windows work\n";
+            let _ = rustix::io::write(rustix::stdio::stderr(), text.as_bytes());
+        });
+    }
+    real()
 }
 
 fn dynamic_processes(name: &str, _real: &dyn Fn() -> c_int) -> c_int {

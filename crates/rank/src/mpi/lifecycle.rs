@@ -38,6 +38,10 @@ pub fn has_left_init() -> bool {
     LEFT_INIT.load(Ordering::Acquire)
 }
 
+pub fn family() -> Option<Family> {
+    Some(MPI.get()?.as_ref()?.family)
+}
+
 /// Recognises the loaded MPI and puts its settings into the environment.
 pub fn configure() {
     MPI.get_or_init(|| {
@@ -171,9 +175,9 @@ pub fn initialised() {
 /// Takes the place of the launcher's barrier. A rank can be saved while it waits here for the
 /// others, but not once its MPI is coming apart.
 fn finalising() {
-    let Some(Some(mpi)) = MPI.get() else { return };
+    let Some(family) = family() else { return };
     // SAFETY: MPI still works in this callback.
-    unsafe { Initialised::new(mpi.family) }.barrier();
+    unsafe { Initialised::new(family) }.barrier();
     let ban = snapshot::forbid("it is in MPI_Finalize");
     if let Ok(mut finalising) = FINALISING.lock() {
         *finalising = Some(ban);
