@@ -45,11 +45,14 @@ impl Next {
         if self.address.load(Relaxed).is_null() {
             let name = self.name.as_ptr().cast();
             // SAFETY: the name ends in a zero. Before glibc 2.36 `dlsym` gives the oldest version
-            // of a symbol, which for condition variables has another layout.
+            // of a symbol, which for condition variables and timers has another layout.
             let found = unsafe {
                 match self.name {
                     "pthread_cond_timedwait\0" => {
                         libc::dlvsym(libc::RTLD_NEXT, name, c"GLIBC_2.3.2".as_ptr())
+                    }
+                    "timer_settime\0" => {
+                        libc::dlvsym(libc::RTLD_NEXT, name, c"GLIBC_2.3.3".as_ptr())
                     }
                     _ => libc::dlsym(libc::RTLD_NEXT, name),
                 }
