@@ -8,3 +8,4 @@ mod files;
 mod mpis;
 mod recovery;
 mod state;
+mod surroundings;

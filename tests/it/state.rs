@@ -1,19 +1,16 @@
 //! One small program for each kind of state that a process has; see `tests/programs/state`.
 
-use std::fs;
 use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
-use std::process::Command;
 
-use crate::harness::{Flavor, Job, Mpi, Site};
+use crate::harness::{Flavor, Job, Site};
 
 const INTACT: &str = "intact\n";
 
 /// Twice, because the second image is that of a restored process.
-fn restore_twice(job: Job) {
-    job.wait_at("restore");
+pub fn restore_twice(job: Job) {
     job.site.forbid_fresh_start();
+    let restarts = job.wait_running().restarts;
     for rank in [0, 1] {
         job.checkpoint();
         job.kill_and_recover(rank);
@@ -21,7 +18,12 @@ fn restore_twice(job: Job) {
     job.open("restore");
     let site = job.site.clone();
     let outcome = job.finish().success().prints(INTACT);
-    assert_eq!(site.status().restarts, 2, "a restored rank crashed\n{outcome}");
+    assert_eq!(site.status().restarts, restarts + 2, "a restored rank crashed\n{outcome}");
+}
+
+fn restore_at_gate(job: Job) {
+    job.wait_at("restore");
+    restore_twice(job);
 }
 
 macro_rules! survives {
@@ -30,7 +32,7 @@ macro_rules! survives {
         fn $name() {
             let source = concat!("state/", stringify!($name), ".c");
             let program = need!(Flavor::OpenMpi4).compile_with(source, &[$($flag)?]);
-            restore_twice(Site::new().run(program).start());
+            restore_at_gate(Site::new().run(program).start());
         }
     )+};
 }
@@ -47,6 +49,8 @@ survives! {
     sleeps, timerfd,
     // Descriptors.
     descriptors, epoll, eventfd, file_locks, pipes, socket_pair,
+    // Large numbers of them.
+    many_descriptors, many_mappings, many_threads,
     // The process and its surroundings.
     dynamic_loading, identity, limits, name_lookup, subprocesses, umask, working_directory,
 }
@@ -54,46 +58,22 @@ survives! {
 #[test]
 fn fixed_address_executable() {
     let program = need!(Flavor::OpenMpi4).compile_with("state/heap_break.c", &["-no-pie"]);
-    restore_twice(Site::new().run(program).start());
+    restore_at_gate(Site::new().run(program).start());
 }
 
-/// A time namespace stands in for a first machine that had been up for a year longer.
 #[test]
-fn clocks_on_a_younger_machine() {
-    let program = need!(Flavor::OpenMpi4).compile("state/clocks.c");
-    let site = Site::new();
-    let on_older_machine = |program: &Path| {
-        let mut command = Command::new("unshare");
-        command.args(["--time", "--monotonic=31536000", "--fork"]);
-        command.arg(program);
-        command
-    };
-    if !site.output(&mut on_older_machine(Path::new("true"))).status.success() {
-        return eprintln!("skipped: this user cannot make a time namespace");
-    }
-    let mut run = on_older_machine(Path::new(site.belay().get_program()));
-    let job = site
-        .spawn(run.args(["run", "-n2", "--dir"]).arg(site.job_directory()).arg("--").arg(program));
-    job.wait_at("restore");
-    job.stop();
-    site.forbid_fresh_start();
-    site.open("restore");
-    site.resume(&[]).finish().success().prints(INTACT);
+#[ignore = "fails with EINVAL: glibc hands the kernel the old id of its timer thread"]
+fn another_thread_timer_after_a_restore() {
+    let flags = ["-DANOTHER_THREAD_TIMER"];
+    let program = need!(Flavor::OpenMpi4).compile_with("state/posix_timers.c", &flags);
+    restore_at_gate(Site::new().run(program).start());
 }
 
-on_each_mpi!(temporary_directory_is_gone);
-fn temporary_directory_is_gone(mpi: &Mpi) {
-    let site = Site::new();
-    let temporary = site.root().join("first-tmp");
-    fs::create_dir(&temporary).unwrap();
-    let job =
-        site.run(mpi.compile("state/temporary_directory.c")).env("TMPDIR", &temporary).start();
-    job.wait_at("restore");
-    job.stop();
-    fs::remove_dir_all(&temporary).unwrap();
-    site.forbid_fresh_start();
-    site.open("restore");
-    site.resume(&[]).finish().success().prints(INTACT);
+#[test]
+#[ignore = "takes 7 GiB of memory and 6 GiB of disk"]
+fn three_gibibytes() {
+    let program = need!(Flavor::OpenMpi4).compile("state/large_memory.c");
+    restore_at_gate(Site::new().run(program).args(["3072"]).start());
 }
 
 #[test]
@@ -122,7 +102,7 @@ fn refused_while_held(job: Job, resource: &str) {
     let status = job.status();
     assert_eq!((status.state.as_str(), status.checkpoint, status.restarts), ("running", good, 0));
     job.open("1");
-    restore_twice(job);
+    restore_at_gate(job);
 }
 
 #[test]

@@ -52,6 +52,16 @@ impl Launch {
         self
     }
 
+    /// Starts `belay` as the last arguments of another command, such as `unshare`.
+    pub fn under(mut self, wrapper: &[&str]) -> Self {
+        let mut outer = Command::new(wrapper[0]);
+        outer.args(&wrapper[1..]).arg(self.belay.get_program()).args(self.belay.get_args());
+        outer.envs(self.belay.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        outer.stdin(Stdio::null());
+        self.belay = outer;
+        self
+    }
+
     pub fn start(mut self) -> Job {
         self.belay.args(["-n", &self.ranks.to_string(), "--every", &self.every, "--"]);
         self.site.spawn(self.belay.args(self.program))

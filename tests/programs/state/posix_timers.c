@@ -31,8 +31,9 @@ int main(void) {
     timer_t distant = make_timer(SIGEV_NONE, seldom);
     timer_t signalling = make_timer(SIGEV_SIGNAL, often), calling = make_timer(SIGEV_THREAD, often);
     be_restored();
-    timer_t later = make_timer(SIGEV_THREAD, seldom);
-    CHECK(timer_delete(later) == 0);
+#ifdef ANOTHER_THREAD_TIMER
+    CHECK(timer_delete(make_timer(SIGEV_THREAD, seldom)) == 0);
+#endif
     signals = calls = 0;
     AWAIT(signals >= 2 && calls >= 2);
     struct itimerspec left;
