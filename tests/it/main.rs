@@ -5,6 +5,7 @@ mod harness;
 
 mod commands;
 mod files;
+mod messages;
 mod mpis;
 mod recovery;
 mod state;

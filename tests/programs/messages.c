@@ -1,4 +1,5 @@
 // Sends messages in every way that MPI has, and checks every byte.
+// With WINDOWS in the environment it tries one-sided calls instead of threads.
 // usage: messages [GATES]. After one round it repeats until each gate in turn has been opened.
 #include "testing.h"
 

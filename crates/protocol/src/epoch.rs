@@ -83,19 +83,3 @@ impl Sequence {
         self.0 as usize & (slots - 1)
     }
 }
-
-/// A part of the protocol that the simulator can take out, to show that it would notice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Safeguard {
-    FramesForceSnapshots,
-    AcknowledgementsForceSnapshots,
-    UnacknowledgedFramesAreSaved,
-    DirectCopiesRestart,
-}
-
-impl Safeguard {
-    #[inline]
-    pub fn holds(self) -> bool {
-        true
-    }
-}

@@ -14,6 +14,9 @@ mod machine;
 mod matching;
 mod message;
 mod ring;
+mod safeguard;
+#[cfg(test)]
+mod simulator;
 
 pub use engine::{Engine, NoRoom};
 pub use epoch::Epoch;

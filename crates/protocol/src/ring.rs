@@ -5,9 +5,10 @@
 //! puts it back in the same places of a fresh lane. The receiver goes on from its own count, so it
 //! skips what it already had, and the two need not talk to recover.
 
-use crate::epoch::{Epochs, Safeguard, Sequence, Stamp};
+use crate::epoch::{Epochs, Sequence, Stamp};
 use crate::frame::{Chunk, Frame, TINY_OFFSET};
 use crate::layout::{LINE_BYTES, Lane};
+use crate::safeguard::Safeguard;
 use crate::{Address, Layout, Machine, Peer, Region};
 
 /// Slots that messages leave free, so that a full lane does not hold up the replies that long

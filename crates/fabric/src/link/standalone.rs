@@ -102,3 +102,21 @@ impl Link {
         self.attach(pid, descriptor).inspect_err(|why| crate::complain(format_args!("{why}"))).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use belay_protocol::Port;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_on_another_host_is_refused_with_a_remedy() {
+        let mut link = Link::alone().unwrap();
+        let port = Port { peer: link.me, endpoint: 3 };
+        let mut name = link.name(port);
+        assert_eq!(link.resolve(name), Ok(port));
+        name.realm ^= 1;
+        let why = link.resolve(name).unwrap_err();
+        assert!(why.contains("another host") && why.contains("hint:"), "{why}");
+    }
+}

@@ -117,7 +117,10 @@ unsafe extern "C" fn read_error(
         write_entry(&entry, FI_CQ_FORMAT_TAGGED, place.cast(), 0);
         (*place).olen = entry.overflow;
         ((*place).err, (*place).prov_errno) = (number, number);
-        (*place).err_data_size = 0;
+        // A size of zero means that the pointer is ours to set.
+        if std::mem::take(&mut (*place).err_data_size) == 0 {
+            (*place).err_data = std::ptr::null_mut();
+        }
     }
     1
 }

@@ -11,6 +11,8 @@ mod endpoint;
 mod fabric;
 mod info;
 mod messages;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::ffi::{CStr, c_int, c_void};

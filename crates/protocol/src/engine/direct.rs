@@ -155,7 +155,10 @@ impl<C: Copy> Engine<C> {
     ) -> Stage {
         let Fetch { id, source, target, .. } = self.pairs[peer].fetches[index];
         let Region { address: buffer, length } = target.stored;
-        if peer == self.me || length == 0 {
+        if length == 0 {
+            return Stage::Whole;
+        }
+        if peer == self.me {
             machine.copy(buffer, source, length);
             return Stage::Whole;
         }

@@ -59,7 +59,7 @@ impl<C: Copy> Engine<C> {
             segment: machine.segment(me),
             epochs: Epochs::default(),
             matcher: Matcher::new(),
-            pairs: Vec::new(),
+            pairs: vec![Pair::new(); geometry.lanes],
             readers: Vec::new(),
             callers_seen: 0,
             busy: Vec::new(),
@@ -68,22 +68,6 @@ impl<C: Copy> Engine<C> {
             is_short_of_room: false,
             was_restored: false,
         }
-        .with_pairs(geometry.lanes)
-    }
-
-    fn with_pairs(mut self, count: usize) -> Self {
-        self.pairs.resize_with(count, || Pair {
-            writer: None,
-            has_exited: false,
-            is_busy: false,
-            backlog: VecDeque::new(),
-            replies: VecDeque::new(),
-            announced: VecDeque::new(),
-            reader: None,
-            pushed: None,
-            fetches: VecDeque::new(),
-        });
-        self
     }
 
     /// Does what can be done now, and says whether there was anything.
@@ -163,6 +147,20 @@ impl<C: Copy> Engine<C> {
 }
 
 impl<C> Pair<C> {
+    fn new() -> Self {
+        Self {
+            writer: None,
+            has_exited: false,
+            is_busy: false,
+            backlog: VecDeque::new(),
+            replies: VecDeque::new(),
+            announced: VecDeque::new(),
+            reader: None,
+            pushed: None,
+            fetches: VecDeque::new(),
+        }
+    }
+
     fn has_unsent(&self) -> bool {
         !self.backlog.is_empty() || !self.replies.is_empty()
     }

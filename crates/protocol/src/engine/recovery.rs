@@ -1,7 +1,8 @@
 //! Snapshots, restores and leaving the job.
 
 use super::{Engine, Pair};
-use crate::epoch::{Safeguard, Sequence, Stamp};
+use crate::epoch::{Sequence, Stamp};
+use crate::safeguard::Safeguard;
 use crate::{Epoch, Layout, Machine, News, Peer};
 
 impl<C: Copy> Engine<C> {

@@ -1,0 +1,146 @@
+//! One rank's view of the modelled node.
+
+use super::world::{Event, World};
+use crate::{Address, Completion, Layout, Machine, News, Peer, Refused, Region};
+
+/// Private memory starts at zero. Each incarnation maps its shared memory at another multiple of
+/// this, so that a stale address is caught.
+const SHARED_STRIDE: Address = 1 << 24;
+
+pub struct View<'a> {
+    pub world: &'a mut World,
+    pub rank: Peer,
+    /// The context of each is the number of its message.
+    pub completions: Vec<Completion<usize>>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(world: &'a mut World, rank: Peer) -> Self {
+        Self { world, rank, completions: Vec::new() }
+    }
+
+    fn shared_start(&self) -> Address {
+        SHARED_STRIDE * (1 + self.world.incarnation)
+    }
+
+    pub fn bytes(&self, address: Address, length: usize) -> &[u8] {
+        match address.checked_sub(self.shared_start()) {
+            Some(offset) => &self.world.shared[offset..][..length],
+            None => &self.world.memories[self.rank][address..][..length],
+        }
+    }
+
+    pub fn bytes_mut(&mut self, address: Address, length: usize) -> &mut [u8] {
+        match address.checked_sub(self.shared_start()) {
+            Some(offset) => &mut self.world.shared[offset..][..length],
+            None => &mut self.world.memories[self.rank][address..][..length],
+        }
+    }
+
+    /// Lets the peer run in the middle of a direct copy, as it does on another core.
+    fn reach(&mut self, peer: Peer) -> Result<(), Refused> {
+        for _ in 0..self.world.dice.pick(&[0, 0, 1, 4]) {
+            self.world.run_rank(peer);
+        }
+        assert!(self.is_present(peer), "a process id of an old incarnation was used");
+        if self.world.is_gone(peer) || self.world.dice.below(4) < self.world.refusals_in_four {
+            self.world.note(Event::RefusedCopy);
+            return Err(Refused);
+        }
+        Ok(())
+    }
+}
+
+impl Machine for View<'_> {
+    type Context = usize;
+
+    fn load(&self, at: Address) -> u64 {
+        u64::from_ne_bytes(self.bytes(at, 8).try_into().unwrap())
+    }
+
+    fn store(&mut self, at: Address, word: u64) {
+        self.write(at, &word.to_ne_bytes());
+    }
+
+    fn replace(&mut self, at: Address, old: u64, new: u64) -> bool {
+        let is_same = self.load(at) == old;
+        if is_same {
+            self.store(at, new);
+        }
+        is_same
+    }
+
+    fn read(&self, from: Address, into: &mut [u8]) {
+        into.copy_from_slice(self.bytes(from, into.len()));
+    }
+
+    fn append(&self, from: Region, onto: &mut Vec<u8>) {
+        onto.extend_from_slice(self.bytes(from.address, from.length));
+    }
+
+    fn write(&mut self, to: Address, bytes: &[u8]) {
+        self.bytes_mut(to, bytes.len()).copy_from_slice(bytes);
+    }
+
+    fn copy(&mut self, to: Address, from: Address, length: usize) {
+        let bytes = self.bytes(from, length).to_vec();
+        self.write(to, &bytes);
+    }
+
+    fn segment(&self, peer: Peer) -> Address {
+        self.shared_start() + peer * Layout::new(self.world.plan.geometry).segment_bytes()
+    }
+
+    fn lane_at(&self, _peer: Peer) -> usize {
+        self.rank
+    }
+
+    fn caller(&mut self, lane: usize) -> Option<Peer> {
+        Some(lane)
+    }
+
+    fn is_present(&self, peer: Peer) -> bool {
+        self.world.has_arrived[peer]
+    }
+
+    fn precedes(&self, peer: Peer) -> bool {
+        self.rank < peer
+    }
+
+    fn admit(&mut self, _peer: Peer) {}
+
+    fn read_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused> {
+        self.reach(peer)?;
+        let bytes = self.world.memories[peer][there..][..length].to_vec();
+        self.write(here, &bytes);
+        Ok(())
+    }
+
+    fn write_peer(
+        &mut self,
+        peer: Peer,
+        here: Address,
+        there: Address,
+        length: usize,
+    ) -> Result<(), Refused> {
+        self.reach(peer)?;
+        self.world.note(Event::SenderWroteItsHalf);
+        let bytes = self.bytes(here, length).to_vec();
+        let target = &mut self.world.memories[peer][there..][..length];
+        self.world.overwritten[peer].push((there, target.to_vec()));
+        target.copy_from_slice(&bytes);
+        Ok(())
+    }
+
+    fn wake(&mut self, _peer: Peer, _news: News) {}
+
+    fn complete(&mut self, completion: Completion<usize>) {
+        self.completions.push(completion);
+    }
+}

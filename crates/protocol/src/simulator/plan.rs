@@ -1,0 +1,118 @@
+//! A random program that cannot deadlock.
+
+use std::collections::BTreeMap;
+
+use super::Dice;
+use crate::{Address, Geometry, Peer};
+
+/// No receive asks for this tag.
+const STRAY_TAG: u64 = 1 << 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Plain,
+    Injected,
+    Confirmed,
+    /// Nobody receives it, and its receiver may have exited.
+    Stray,
+}
+
+pub struct Message {
+    pub from: Peer,
+    pub to: Peer,
+    pub tag: u64,
+    /// The bits of the tag that the receive does not look at.
+    pub ignore: u64,
+    pub length: usize,
+    /// The length of the receive buffer.
+    pub room: usize,
+    pub manner: Manner,
+    pub source: Address,
+    pub target: Address,
+}
+
+/// Messages and lines of the file are named by their numbers.
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    Send(usize),
+    Receive(usize),
+    AwaitSend(usize),
+    AwaitReceive(usize),
+    AppendLine(usize),
+    AwaitLine(usize),
+}
+
+pub struct Plan {
+    pub geometry: Geometry,
+    pub messages: Vec<Message>,
+    pub steps: Vec<Vec<Step>>,
+    pub memory_bytes: Vec<usize>,
+}
+
+impl Plan {
+    /// Every step gets a time, and waits only for steps with earlier times.
+    pub fn new(dice: &mut Dice) -> Self {
+        let ranks = 2 + dice.below(3);
+        let geometry = Geometry {
+            lanes: ranks,
+            slots: dice.pick(&[4, 8, 32]),
+            area_bytes: dice.pick(&[256, 1024]),
+            least_fragment_bytes: 64,
+            most_fragment_bytes: 128,
+            push_limit_bytes: dice.pick(&[100, 400]),
+        };
+        let mut messages = Vec::new();
+        let mut timed = Vec::new();
+        let mut memory_bytes = vec![0; ranks];
+        let mut last_posted = BTreeMap::new();
+        let spread = dice.pick(&[2, 30, 300]);
+        // Ranks drop out at different times, so that some exit early.
+        let count = 10 + dice.below(60);
+        for number in 0..count {
+            let active = 2.max(ranks - number * ranks / count / 2);
+            let (from, to) = (dice.below(active), dice.below(active));
+            let sent = 300 + 10 * number;
+            if dice.one_in(8) {
+                timed.push((sent, from, Step::AppendLine(number)));
+                timed.push((sent + 1 + dice.below(spread), to, Step::AwaitLine(number)));
+            }
+            let longest = dice.pick(&[33, 65, 400, 1000]);
+            let length = dice.below(longest);
+            let manner = match dice.below(10) {
+                0 => Manner::Confirmed,
+                1 if length <= geometry.push_limit_bytes => Manner::Stray,
+                2..6 if length <= geometry.least_fragment_bytes => Manner::Injected,
+                _ => Manner::Plain,
+            };
+            let (to, tag) = match manner {
+                Manner::Stray => (dice.below(ranks), STRAY_TAG),
+                _ => (to, dice.below(2) as u64),
+            };
+            let ignore = ((from + to) % 2) as u64;
+            timed.push((sent, from, Step::Send(number)));
+            if manner != Manner::Stray {
+                // Receives that could take the same message are posted in the order of sending.
+                let earliest = last_posted.entry((from, to, tag & !ignore)).or_insert(0);
+                *earliest = (sent + dice.below(2 * spread) - spread).max(*earliest);
+                let ready = sent.max(*earliest) + 1;
+                timed.push((*earliest, to, Step::Receive(number)));
+                timed.push((ready + dice.below(spread), from, Step::AwaitSend(number)));
+                timed.push((ready + dice.below(spread), to, Step::AwaitReceive(number)));
+            }
+            let room =
+                if dice.one_in(10) { dice.below(length + 1) } else { length + dice.below(9) };
+            let mut allot = |rank: Peer, bytes| {
+                memory_bytes[rank] += bytes;
+                memory_bytes[rank] - bytes
+            };
+            let (source, target) = (allot(from, length), allot(to, room));
+            messages.push(Message { from, to, tag, ignore, length, room, manner, source, target });
+        }
+        timed.sort_by_key(|(time, ..)| *time);
+        let mut steps = vec![Vec::new(); ranks];
+        for (_, rank, step) in timed {
+            steps[rank].push(step);
+        }
+        Self { geometry, messages, steps, memory_bytes }
+    }
+}

@@ -1,0 +1,78 @@
+//! Every kind of MPI message crosses the provider intact, also across checkpoints and kills.
+
+use std::process::Command;
+
+use crate::harness::{Flavor, Launch, Mpi, Site};
+
+const DELIVERED: &str = "all delivered\n";
+
+fn more_ranks_than_cores() -> u32 {
+    u32::try_from(std::thread::available_parallelism().unwrap().get()).unwrap() + 1
+}
+
+/// The program never pauses, so each checkpoint and kill falls among messages in flight.
+fn survives_kills(launch: Launch) {
+    let job = launch.args(["1"]).start();
+    job.wait_at("0");
+    job.site.forbid_fresh_start();
+    for victim in [0, 1, 0] {
+        job.checkpoint();
+        job.kill_and_recover(victim);
+    }
+    job.open("0");
+    job.finish().success().prints(DELIVERED);
+}
+
+on_each_mpi!(all_kinds_survive_kills);
+fn all_kinds_survive_kills(mpi: &Mpi) {
+    survives_kills(Site::new().run(mpi.compile("messages.c")).ranks(2));
+}
+
+on_each_mpi!(all_kinds_survive_kills_on_shared_cores);
+fn all_kinds_survive_kills_on_shared_cores(mpi: &Mpi) {
+    survives_kills(Site::new().run(mpi.compile("messages.c")).ranks(more_ranks_than_cores()));
+}
+
+#[test]
+fn long_messages_survive_kills_without_direct_copies() {
+    let program = need!(Flavor::OpenMpi4).compile("messages.c");
+    survives_kills(Site::new().run(program).ranks(2).env("FI_BELAY_DIRECT_COPY", "no"));
+}
+
+#[test]
+fn windows_survive_kills_on_open_mpi_4() {
+    let program = need!(Flavor::OpenMpi4).compile("messages.c");
+    survives_kills(Site::new().run(program).ranks(2).env("WINDOWS", "1"));
+}
+
+#[test]
+fn windows_survive_kills_on_mpich() {
+    let program = need!(Flavor::Mpich5).compile("messages.c");
+    survives_kills(Site::new().run(program).ranks(2).env("WINDOWS", "1"));
+}
+
+on_each_mpi!(all_kinds_arrive_under_mpirun);
+fn all_kinds_arrive_under_mpirun(mpi: &Mpi) {
+    let site = Site::new();
+    let exports = site.output(site.belay().arg("env")).success().stdout;
+    let mpirun = mpi.mpirun(3);
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{exports}\nexec \"$@\""), "sh"]);
+    shell.arg(mpirun.get_program()).args(mpirun.get_args()).arg(mpi.compile("messages.c"));
+    shell.envs(mpirun.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    site.output(&mut shell).success().prints(DELIVERED);
+}
+
+on_each_mpi!(waiting_rank_sleeps_on_a_shared_core);
+fn waiting_rank_sleeps_on_a_shared_core(mpi: &Mpi) {
+    let job = Site::new().run(mpi.compile("waiter.c")).ranks(more_ranks_than_cores()).start();
+    job.wait_at("ready");
+    job.open("ready");
+    job.wait_for_output("rank 0 waits at gate release");
+    let path = format!("/proc/{}/syscall", job.rank_process(1).unwrap().pid);
+    let futex_call = format!("{} ", libc::SYS_futex);
+    let is_asleep = || std::fs::read_to_string(&path).unwrap().starts_with(&futex_call);
+    job.wait_for("rank 1 to sleep", || is_asleep().then_some(()));
+    job.open("release");
+    job.finish().success();
+}
