@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use rustix::process::Signal;
+
 use super::conduct;
 use crate::harness::{Flavor, Job, Mpi, Site};
 
@@ -32,6 +34,18 @@ fn a_line_is_shown_once_even_if_it_changes_and_half_a_line_is_shown() {
     job.finish().success().prints("took 1 s\nprompt> done\n");
 }
 
+#[test]
+fn a_backtrace_hides_no_later_output() {
+    let job = conduct(&Site::new(), &need!(Flavor::OpenMpi4), &["changing"]).start();
+    job.wait_at("0");
+    job.checkpoint();
+    assert!(job.rank_process(1).unwrap().signal(Signal::SEGV));
+    job.wait_recovered(1);
+    job.open("0");
+    job.open("1");
+    job.finish().success().says("rank 1 waits at gate 1\n");
+}
+
 /// A flood of output, piped into `reader`.
 fn flood_into(site: &Site, mpi: &Mpi, reader: &str) -> Job {
     let script = format!(r#"set -o pipefail; "$0" run -n 2 --dir "$1" "$2" flood | {reader}"#);
@@ -58,8 +72,6 @@ fn a_stalled_reader_holds_up_the_ranks_but_not_the_commands() {
     std::thread::sleep(std::time::Duration::from_secs(2));
     job.checkpoint();
     job.kill_and_recover(0);
-    // Else the restored ranks could end in the middle of the lines that were shown.
-    job.checkpoint();
     job.open("0");
     let bytes: u64 = job.finish().success().stdout.trim().parse().unwrap();
     assert!((4 << 20..32 << 20).contains(&bytes), "{bytes}");

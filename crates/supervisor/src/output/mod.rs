@@ -1,6 +1,7 @@
 //! The ranks' output: live, in whole lines, and shown once however often the job rolls back.
 
 mod console;
+mod last_words;
 mod tape;
 
 use std::time::{Duration, Instant};
@@ -30,7 +31,7 @@ pub struct Output {
 
 impl Output {
     pub fn new(console: Console, ranks: u32) -> Self {
-        let tapes = (0..ranks).map(|rank| STREAMS.map(|it| Tape::new(console.shown(rank, it))));
+        let tapes = (0..ranks).map(|rank| STREAMS.map(|it| Tape::new(it, console.shown(rank, it))));
         let tapes = tapes.collect();
         Self { console, tapes, marks: vec![Default::default(); ranks as usize], next_flush: None }
     }

@@ -5,7 +5,10 @@
 
 use std::time::Instant;
 
+use belay_control::node::Stream;
 use serde::{Deserialize, Serialize};
+
+use super::last_words::LastWords;
 
 /// A line longer than this is shown in pieces.
 const MAX_HELD_BYTES: usize = 1 << 20;
@@ -18,7 +21,7 @@ pub struct Position {
 }
 
 impl Position {
-    fn advance(&mut self, bytes: &[u8]) {
+    pub fn advance(&mut self, bytes: &[u8]) {
         let rest = bytes.len() - whole_lines(bytes);
         if rest < bytes.len() {
             self.lines += memchr::memchr_iter(b'\n', bytes).count() as u64;
@@ -36,11 +39,19 @@ pub struct Tape {
     /// Half a line that follows `shown`, and when it began.
     held: Vec<u8>,
     held_since: Option<Instant>,
+    last_words: Option<LastWords>,
 }
 
 impl Tape {
-    pub fn new(shown: Position) -> Self {
-        Self { produced: Position::default(), shown, held: Vec::new(), held_since: None }
+    pub fn new(stream: Stream, shown: Position) -> Self {
+        let last_words = (stream == Stream::Stderr).then(LastWords::default);
+        Self {
+            produced: Position::default(),
+            shown,
+            held: Vec::new(),
+            held_since: None,
+            last_words,
+        }
     }
 
     pub fn produced(&self) -> Position {
@@ -57,6 +68,8 @@ impl Tape {
 
     /// Gives what is to be shown now.
     pub fn add(&mut self, bytes: &[u8], now: Instant) -> Vec<u8> {
+        let rescue = |words: &mut LastWords| words.rescue(bytes, self.produced, self.shown);
+        let mut showing = self.last_words.as_mut().map(rescue).unwrap_or_default();
         let new = self.skip_shown(bytes);
         self.produced.advance(new);
         let oversized = self.held.len() + new.len() > MAX_HELD_BYTES;
@@ -64,10 +77,9 @@ impl Tape {
             0 if oversized => (new, &[][..]),
             length => new.split_at(length),
         };
-        let mut showing = Vec::new();
         if !ready.is_empty() {
             self.held.extend_from_slice(ready);
-            showing = self.flush();
+            showing.append(&mut self.flush());
         }
         if !rest.is_empty() {
             self.held.extend_from_slice(rest);
@@ -103,6 +115,7 @@ impl Tape {
 
     pub fn rewind(&mut self, position: Position) {
         self.produced = position;
+        self.last_words.iter_mut().for_each(LastWords::rewind);
         // Only what came before the snapshot will not come again.
         let before = if position.lines == self.shown.lines {
             position.bytes.saturating_sub(self.shown.bytes)
@@ -135,7 +148,7 @@ mod tests {
 
     #[test]
     fn repeated_lines_are_skipped_whatever_their_length() {
-        let mut tape = Tape::new(Position::default());
+        let mut tape = Tape::new(Stream::Stdout, Position::default());
         assert_eq!(add(&mut tape, "one\ntw"), "one\n");
         let snapshot = tape.produced();
         assert_eq!(add(&mut tape, "o 0.5 s\nthree 0."), "two 0.5 s\n");
@@ -145,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_half_line_that_was_shown_is_ended_even_if_it_is_shorter_now() {
-        let mut tape = Tape::new(Position::default());
+        let mut tape = Tape::new(Stream::Stdout, Position::default());
         add(&mut tape, "a long prompt");
         assert_eq!(tape.flush(), b"a long prompt");
         tape.rewind(Position::default());
@@ -153,8 +166,19 @@ mod tests {
     }
 
     #[test]
+    fn last_words_on_standard_error_hide_nothing() {
+        let mut tape = Tape::new(Stream::Stderr, Position::default());
+        add(&mut tape, "took 5 s\nKilled\n");
+        for news in ["a warning\ndone\n", ""] {
+            tape.rewind(Position::default());
+            let shown = add(&mut tape, "took 12.5 s\na war") + &add(&mut tape, "ning\ndone\n");
+            assert_eq!(shown, news);
+        }
+    }
+
+    #[test]
     fn output_without_newlines_is_not_held_without_bound() {
-        let mut tape = Tape::new(Position::default());
+        let mut tape = Tape::new(Stream::Stdout, Position::default());
         assert_eq!(add(&mut tape, &"x".repeat(MAX_HELD_BYTES)), "");
         assert_eq!(add(&mut tape, "x").len(), MAX_HELD_BYTES + 1);
     }
@@ -164,8 +188,9 @@ mod tests {
         fn any_rollbacks_show_the_same_bytes_once(
             text in prop::collection::vec(prop::sample::select(&b"\n\0\xffa"[..]), 0..200),
             steps in prop::collection::vec((0..5, 0..20_usize), 0..60),
+            stream in prop::sample::select(&[Stream::Stdout, Stream::Stderr][..]),
         ) {
-            let mut tape = Tape::new(Position::default());
+            let mut tape = Tape::new(stream, Position::default());
             let (mut shown, mut offset) = (Vec::new(), 0);
             let mut snapshots = vec![(0, Position::default())];
             for (kind, size) in steps {
