@@ -2,7 +2,7 @@
 //!
 //! None of them is stored, and all three parties come from one build, so they carry no version.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod layout;
 pub mod node;
@@ -10,6 +10,8 @@ pub mod packet;
 pub mod parked;
 mod problem;
 pub mod rank;
+#[expect(unsafe_code, reason = "it maps memory")]
+pub mod staging;
 pub mod stream;
 
 pub use problem::Problem;

@@ -11,6 +11,8 @@ mod staging;
 
 pub use staging::Staging;
 
+const HUGE_PAGE_BYTES: u64 = belay_control::staging::HUGE_PAGE_BYTES as u64;
+
 /// Every size here is an address or a part of memory, on a 64-bit machine.
 fn size(bytes: u64) -> usize {
     usize::try_from(bytes).expect("addresses have 64 bits")

@@ -4,14 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 
-use crate::size;
-
-const HUGE_PAGE_BYTES: u64 = 2 << 20;
+use crate::{HUGE_PAGE_BYTES, size};
 
 pub struct Staging {
     file: File,
@@ -32,14 +30,9 @@ impl Staging {
         let length = bytes.max(1).next_multiple_of(HUGE_PAGE_BYTES);
         let file = File::from(memfd_create("belay-staging", MemfdFlags::CLOEXEC)?);
         file.set_len(length)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, which replaces nothing.
-        let memory =
-            unsafe { mm::mmap(null_mut(), size(length), access, MapFlags::SHARED, &file, 0)? };
-        let memory = NonNull::new(memory.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let staging = Self { file, memory, length, resident: 0, filled: 0, from_files: 0 };
-        staging.advise(0, length, libc::MADV_DONTFORK);
-        Ok(staging)
+        let memory = belay_control::staging::map(&file, size(length))?;
+        let memory = NonNull::new(memory).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { file, memory, length, resident: 0, filled: 0, from_files: 0 })
     }
 
     pub fn capacity(&self) -> u64 {

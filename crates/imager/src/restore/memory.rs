@@ -10,13 +10,13 @@ use zerocopy::IntoBytes;
 use super::descriptors::Held;
 use super::program::{Program, RESERVED_BYTES, word};
 use super::{Verified, vdso};
+use crate::HUGE_PAGE_BYTES;
 use crate::proc::{Proc, Region};
 
 /// The end of the addresses that the kernel gives out unasked.
 const ADDRESS_LIMIT: u64 = 0x7fff_ffff_f000;
 /// One `pread` moves less than 2 GiB.
 const READ_BYTES: u64 = 1 << 30;
-const HUGE_PAGE_BYTES: u64 = 2 << 20;
 const MADV_GUARD_INSTALL: u64 = 102;
 
 /// The middle of the widest gap that the old and the new address space have in common.

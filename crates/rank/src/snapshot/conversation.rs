@@ -2,16 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use belay_control::parked::{BATCH, Instruction, Introduction, MESSAGE_BYTES, Piece};
 use belay_control::rank::{Placement, Request};
-use belay_control::{Epoch, Rank, packet};
+use belay_control::{Epoch, Rank, packet, staging};
 use belay_fabric::Wiring;
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::parking;
 use crate::raw::Table;
@@ -78,19 +76,14 @@ fn map(area: &OwnedFd, identity: u64, length: u64) -> rustix::io::Result<()> {
     if (STAGING_IDENTITY.load(Relaxed), STAGING_LENGTH.load(Relaxed)) == (identity, length) {
         return Ok(());
     }
-    // SAFETY: only `copy` uses the old mapping or the new one.
-    unsafe {
-        if let old_length @ 1.. = STAGING_LENGTH.swap(0, Relaxed) {
-            mm::munmap(STAGING_ADDRESS.load(Relaxed) as _, old_length)?;
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let address = mm::mmap(null_mut(), length, access, MapFlags::SHARED, area, 0)?;
-        STAGING_ADDRESS.store(address.addr(), Relaxed);
-        STAGING_LENGTH.store(length, Relaxed);
-        STAGING_IDENTITY.store(identity, Relaxed);
-        mm::madvise(address, length, Advice::LinuxDontFork)?;
-        mm::madvise(address, length, Advice::LinuxDontDump)
+    if let old_length @ 1.. = STAGING_LENGTH.swap(0, Relaxed) {
+        // SAFETY: only `copy` uses this mapping.
+        unsafe { rustix::mm::munmap(STAGING_ADDRESS.load(Relaxed) as _, old_length)? };
     }
+    STAGING_ADDRESS.store(staging::map(area, length)?.addr(), Relaxed);
+    STAGING_LENGTH.store(length, Relaxed);
+    STAGING_IDENTITY.store(identity, Relaxed);
+    Ok(())
 }
 
 fn copy(piece: &Piece) -> rustix::io::Result<()> {
