@@ -165,12 +165,11 @@ fn replaced_library_is_noticed() {
     let ring = mpi.compile_with("ring.c", &["-Wl,--no-as-needed", library.to_str().unwrap()]);
     stopped_ring(&site, &ring);
 
-    let original = site.root().join("original.so");
-    fs::rename(&library, &original).unwrap();
     install("-O2");
     site.resume(&[]).finish().failure().says("libextra.so").says("hint:").prints("");
 
-    fs::rename(&original, &library).unwrap();
+    // The same code with a new modification time will do.
+    install("-O0");
     site.resume(&[]).finish().success().prints(&ring_output(2, [2]));
 }
 

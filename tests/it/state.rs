@@ -62,7 +62,6 @@ fn fixed_address_executable() {
 }
 
 #[test]
-#[ignore = "fails with EINVAL: glibc hands the kernel the old id of its timer thread"]
 fn another_thread_timer_after_a_restore() {
     let flags = ["-DANOTHER_THREAD_TIMER"];
     let program = need!(Flavor::OpenMpi4).compile_with("state/posix_timers.c", &flags);

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -11,9 +12,9 @@ use belay_control::rank::SNAPSHOT_SIGNAL;
 use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::process::Role;
 use belay_image::{Label, Writer};
-use belay_imager::Staging;
 use belay_imager::capture::{Assumptions, Claim, ParkedRank, Refusal, Surroundings};
 use belay_imager::proc::{self, Proc};
+use belay_imager::{Checksums, Staging};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::calls::Caller;
@@ -29,6 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Checkpoints {
     pub areas: StagingAreas,
+    checksums: Arc<Checksums>,
     current: Option<Current>,
 }
 
@@ -130,6 +132,7 @@ impl Node<'_> {
         let (roles, services) = (slot.roles.clone(), self.services.clone());
         let (job, mailbox) = (self.job.clone(), self.mailbox.clone());
         let holds = self.checkpoints.current(epoch).is_some_and(|current| current.held.is_some());
+        let checksums = self.checkpoints.checksums.clone();
         let mut area = self.checkpoints.areas.take(rank);
         let save = move |area: &mut Option<Staging>| -> Result<u64, Refusal> {
             let parked = ParkedRank::greet(caller.socket, caller.process)?;
@@ -151,6 +154,7 @@ impl Node<'_> {
             let held = holds.then_some(parked);
             mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
             (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
+            checksums.add_to(&mut process);
             let label = Label { job: job.token, epoch, rank };
             let written =
                 writer.append(staging.contents()).and_then(|()| writer.finish(label, process));

@@ -47,7 +47,6 @@ impl Node<'_> {
             open_files: self.open_files,
         };
         system::give(&mut command, birthright);
-        #[expect(clippy::zombie_processes, reason = "`reap` waits for every child")]
         let pid = command.spawn()?.id().cast_signed();
         system::arm_lifeline(lifeline.0.as_fd(), pid)?;
         let slot = Slot {

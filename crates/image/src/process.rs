@@ -76,11 +76,13 @@ pub struct MappedFile {
     pub stamp: Option<Stamp>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stamp {
     pub bytes: u64,
-    /// Whole seconds, which every copy and file system keeps.
-    pub modified: i64,
+    /// Seconds and nanoseconds.
+    pub modified: (i64, i64),
+    /// Of the whole file, if it holds code.
+    pub checksum: Option<u64>,
 }
 
 /// A deleted file, a memfd or anonymous shared memory.

@@ -13,7 +13,7 @@ use crate::directory::history::History;
 use crate::directory::lock::Lock;
 use crate::directory::records::{self, Durability, JobRecord, StatusRecord, Text};
 use crate::directory::store::{self, Store};
-use crate::directory::{HISTORY, JOB, JobDirectory, SHOWN, STATUS, remove};
+use crate::directory::{BUILD, HISTORY, JOB, JobDirectory, SHOWN, STATUS, build, remove};
 use crate::driver::{Driver, Mail, Parts};
 use crate::input::{InputFile, Spool};
 use crate::inspect::recorded_status;
@@ -63,6 +63,17 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
     if status.state == State::Finished {
         return Err(Problem::new(format!("the job in {} has finished", directory.name()))
             .hint("there is nothing to resume; `belay run` starts a new job"));
+    }
+    if record.payload_hash != payload.hash {
+        drop(lock);
+        let error = build::hand_over(&directory);
+        return Err(Problem::new(format!(
+            "the job was started by another build of Belay ({}), and its copy in {} cannot take \
+             over: {error}",
+            record.belay,
+            directory.file(BUILD).display(),
+        ))
+        .hint("resume it with the build that started it, or start over with `belay run --fresh`"));
     }
     override_settings(&mut record, options)?;
     restore_payload(&record, payload)?;
@@ -187,16 +198,6 @@ fn override_settings(record: &mut JobRecord, options: &Options) -> Result<(), Pr
 
 /// The images hold the library's code and data, so only the same library at the same path will do.
 fn restore_payload(record: &JobRecord, payload: &Payload) -> Result<(), Problem> {
-    if record.payload_hash != payload.hash {
-        return Err(Problem::new(format!(
-            "the job was started by another build of Belay ({}, library {}); this is {}, library {}",
-            record.belay,
-            record.payload_hash,
-            env!("CARGO_PKG_VERSION"),
-            payload.hash
-        ))
-        .hint("resume it with the build that started it, or start over with `belay run --fresh`"));
-    }
     let directory = PathBuf::from(record.payload.to_os());
     let cache = directory.parent().unwrap_or(Path::new("/"));
     payload.extract_into(cache).map(drop).map_err(|error| {

@@ -103,7 +103,26 @@ fn a_damaged_manifest_falls_back() {
 }
 
 #[test]
-fn a_job_of_another_build_or_format_is_not_resumed() {
+fn another_build_hands_a_job_to_the_one_that_started_it() {
+    let site = stopped_job(&need!(Flavor::OpenMpi4));
+    let record = fs::read(site.job_directory().join("job.json")).unwrap();
+    let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+    // The same program, but for the hash by which it knows its library.
+    let hash = record["payload_hash"].as_str().unwrap().as_bytes();
+    let mut program = fs::read(site.belay().get_program()).unwrap();
+    while let Some(place) = program.windows(hash.len()).position(|bytes| bytes == hash) {
+        program[place] = b'x';
+    }
+    let upgraded = site.root().join("upgraded");
+    fs::write(&upgraded, program).unwrap();
+    fs::set_permissions(&upgraded, fs::Permissions::from_mode(0o700)).unwrap();
+    site.forbid_fresh_start();
+    let mut resume = Command::new(upgraded);
+    site.output(resume.arg("resume").arg(site.job_directory())).success().says("from checkpoint");
+}
+
+#[test]
+fn a_job_of_an_unknown_build_or_format_is_not_resumed() {
     let site = stopped_job(&need!(Flavor::OpenMpi4));
     let record = site.job_directory().join("job.json");
     replace_in(&record, r#""payload_hash":""#, r#""payload_hash":"0"#);

@@ -9,13 +9,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use belay_image::PAGE_BYTES;
-use belay_image::process::{Backing, MappedFile, Mapping, Stamp};
+use belay_image::process::{Backing, MappedFile, Mapping};
 use zerocopy::IntoBytes;
 
 use super::data::Source;
 use super::{Claim, Description, Refusal};
 use crate::proc::Region;
-use crate::size;
+use crate::{size, stamps};
 
 // Bits of an entry in `/proc/PID/pagemap`.
 const PRESENT: u64 = 1 << 63;
@@ -117,8 +117,7 @@ impl Description<'_> {
             let is_writable = region.has_flag("sh");
             mapping.backing = Backing::File { index: *index, offset: region.offset, is_writable };
             if !region.is_shared {
-                let stamp = Stamp { bytes: file.len(), modified: file.mtime() };
-                self.process.files[*index].stamp = Some(stamp);
+                self.process.files[*index].stamp = Some(stamps::of(file));
                 self.save_own_pages(region, pagemap, &mut mapping)?;
             } else if region.protection & libc::PROT_WRITE != 0 {
                 // Stores to a mapping pass the journal by.

@@ -9,21 +9,20 @@ mod vdso;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 
 use belay_control::Problem;
 use belay_control::parked::{BATCH, TakeoverStep};
 use belay_control::rank::Reply;
-use belay_image::process::{Process, Role, Stamp};
+use belay_image::process::{Process, Role};
 use belay_image::{Contents, DATA_START, Image};
 use belay_restorer::Failure;
 use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::FromBytes;
 
 use self::program::Program;
-use crate::Staging;
 use crate::peer::Peer;
 use crate::proc::Proc;
+use crate::{Staging, stamps};
 
 /// An image whose pages have been checked, and where to read them.
 pub struct Verified {
@@ -57,21 +56,20 @@ impl Verified {
     /// Checks that the files whose pages the image leaves out are as they were.
     pub fn check_files(&self) -> Result<(), Problem> {
         for file in &self.process().files {
-            let what = match fs::metadata(&file.path) {
-                Err(error) => format!("cannot be read ({error})"),
-                Ok(found) => {
-                    let stamp = Stamp { bytes: found.len(), modified: found.mtime() };
-                    if file.stamp.is_none_or(|saved| saved == stamp) {
-                        continue;
-                    }
-                    "has been replaced or changed since the checkpoint".to_owned()
-                }
+            let is_same = match file.stamp {
+                Some(stamp) => stamps::matches(&file.path, stamp),
+                None => fs::metadata(&file.path).map(|_| true),
             };
-            return Err(Problem::new(format!("it needs {}, which {what}", file.path.display()))
-                .hint(
-                    "put the file back as it was, with its modification time (`cp -p`), and run \
-                 `belay resume`; or start over with `belay run --fresh`",
-                ));
+            let what = match is_same {
+                Ok(true) => continue,
+                Ok(false) => "has been replaced or changed since the checkpoint".to_owned(),
+                Err(error) => format!("cannot be read: {error}"),
+            };
+            let cause = format!("it needs {}, which {what}", file.path.display());
+            return Err(Problem::new(cause).hint(
+                "put the file back as it was and run `belay resume`, or start over with \
+                 `belay run --fresh`",
+            ));
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod children;
 mod ids;
 mod masks;
 mod time;
+mod timer_threads;
 mod waits;
 
 use std::ffi::c_int;

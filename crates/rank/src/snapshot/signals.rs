@@ -92,8 +92,7 @@ fn action_of(signal: c_int) -> Action {
 const SETXID_SIGNAL: c_int = 33;
 static GLIBC_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
-/// Reaches a thread that glibc started with every public signal blocked, for asynchronous I/O or
-/// a `SIGEV_THREAD` timer.
+/// Reaches a thread that glibc started with every public signal blocked, as for asynchronous I/O.
 pub fn send_past_mask(id: i32) {
     let mut action = action_of(SNAPSHOT_SIGNAL);
     action[0] = (on_setxid as *const ()).addr();

@@ -1,5 +1,6 @@
 //! The job directory: where it is, and the files in it. docs/job-directory.md has the formats.
 
+pub mod build;
 pub mod history;
 pub mod lock;
 pub mod records;
@@ -21,6 +22,7 @@ pub const STATUS: &str = "status.json";
 pub const HISTORY: &str = "history.jsonl";
 pub const LOG: &str = "belay.log";
 pub const LOCK: &str = "belay.lock";
+pub const BUILD: &str = "belay.build";
 pub const INPUT: &str = "stdin.spool";
 pub const INPUT_END: &str = "stdin.end";
 pub const SHOWN: &str = "output.position";
@@ -118,11 +120,12 @@ impl JobDirectory {
     }
 
     /// Everything that only a rollback or a resume needs.
-    fn recovery_data(&self) -> [PathBuf; 6] {
+    fn recovery_data(&self) -> [PathBuf; 7] {
         [
             layout::checkpoints(&self.path),
             layout::journal(&self.path),
             layout::scratch(&self.path),
+            self.file(BUILD),
             self.file(INPUT),
             self.file(INPUT_END),
             self.file(SHOWN),

@@ -12,7 +12,7 @@ use belay_control::{Epoch, Problem, Rank, layout};
 use serde::{Deserialize, Serialize};
 
 use super::records::{self, Durability, private_file, sync};
-use super::{INPUT, JOB, JobDirectory, remove};
+use super::{INPUT, JOB, JobDirectory, build, remove};
 use crate::machine::Checkpoint;
 use crate::output::Positions;
 use crate::words::cannot;
@@ -142,6 +142,8 @@ impl Store {
             return Err(cannot("write", &path)(error));
         }
         self.manifests.insert(epoch, sealed.manifest);
+        // The checkpoint is good without it, and the next commit tries again.
+        let _ = build::keep(&self.directory);
         Ok(())
     }
 
