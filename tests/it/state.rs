@@ -48,11 +48,12 @@ survives! {
     clocks, interval_timers, posix_timers, signal_handlers, signals_blocked, signals_pending,
     sleeps, timerfd,
     // Descriptors.
-    descriptors, epoll, eventfd, file_locks, pipes, socket_pair,
+    descriptors, epoll, eventfd, file_locks, long_write, pipes, socket_pair,
     // Large numbers of them.
     many_descriptors, many_mappings, many_threads,
     // The process and its surroundings.
-    dynamic_loading, identity, limits, name_lookup, subprocesses, umask, working_directory,
+    dynamic_loading, identity, limits, name_lookup, peer_ids, subprocesses, umask,
+    working_directory,
 }
 
 #[test]

@@ -15,7 +15,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::mailbox::Mailbox;
 use crate::node::Node;
-use crate::slot::MpiProcess;
+use crate::slot::{MpiProcess, Slot};
 use crate::{cannot, symbols};
 
 /// How long a new connection may stay silent before its thread is taken back.
@@ -143,6 +143,11 @@ impl Node<'_> {
                 caller.answer(&Reply::Done, &[]);
             }
             Request::Takeover { certain } => self.consider_takeover(rank, certain, caller),
+            Request::RealId { pid } => {
+                let owner = self.slots.values().find(|slot| slot.believed_id == Some(pid));
+                let real = owner.and_then(Slot::mpi_pid).map_or(pid, |process| process.0);
+                let _ = packet::send(&caller.socket, &mut [0; 8], &real, &[]);
+            }
             Request::Restored => self.restored(rank, &caller),
             Request::Parked { epoch } => self.parked(rank, epoch, caller),
             Request::NotParked { .. } | Request::Stack => unreachable!("`greet` takes these"),

@@ -53,6 +53,7 @@ impl Node<'_> {
             command: Proc(pid),
             mpi: None,
             former_mpi: None,
+            believed_id: None,
             mpi_use: MpiUse::Never,
             has_ended: false,
             killed_child: None,

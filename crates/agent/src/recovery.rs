@@ -196,6 +196,7 @@ impl Node<'_> {
         self.drain_output(rank);
         let slot = self.slots.get_mut(&rank).ok_or(io::ErrorKind::NotFound)?;
         slot.muted = None;
+        slot.believed_id = Some(image.process().believed_id);
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let (silent, far_end) = socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         slot.roles.keep(far_end);

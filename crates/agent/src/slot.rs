@@ -21,6 +21,8 @@ pub struct Slot {
     pub mpi: Option<MpiProcess>,
     /// The MPI process after it has ended, when its wrapper may still ask about it.
     pub former_mpi: Option<Proc>,
+    /// The id that a restored MPI process goes by.
+    pub believed_id: Option<i32>,
     pub mpi_use: MpiUse,
     pub has_ended: bool,
     /// The signal that killed a child of a wrapper script before the MPI process was known.

@@ -14,6 +14,8 @@ pub struct Introduction {
     /// Where a restored process starts, given the address and length of the restorer's memory.
     pub entry: u64,
     pub heap_break: u64,
+    /// What `getpid` tells the program.
+    pub believed_id: i32,
     /// This connection's descriptor, which is no part of the image.
     pub connection: i32,
     /// How long it took to park the threads.

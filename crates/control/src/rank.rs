@@ -65,6 +65,8 @@ pub enum Request {
     Restored,
     /// A packet with the caller's return addresses follows, innermost first.
     Stack,
+    /// Answered by the kernel's id, as an `i32`, for what may be a restored rank's old one.
+    RealId { pid: i32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

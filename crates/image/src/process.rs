@@ -16,6 +16,8 @@ pub struct Process {
     pub working_directory: OsString,
     /// How much of the job's standard input the rank had taken.
     pub input_offset: u64,
+    /// The process id that the program knows, which is its first.
+    pub believed_id: i32,
     pub has_finalised: bool,
     /// Where the restorer hands over to the rank library.
     pub entry: u64,

@@ -111,11 +111,13 @@ pub struct Deadline {
     clock: clockid_t,
     wanted: timespec,
     pub real: timespec,
+    /// Its own address, while it is published.
+    pub home: usize,
 }
 
 impl Deadline {
     pub fn new(clock: clockid_t, wanted: timespec) -> Self {
-        let mut deadline = Self { clock, wanted, real: wanted };
+        let mut deadline = Self { clock, wanted, real: wanted, home: 0 };
         deadline.update();
         deadline
     }

@@ -8,9 +8,12 @@ use std::io::{Cursor, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
+use belay_control::packet;
+use belay_control::rank::Request;
+
 use crate::raw::Table;
-use crate::thread;
 use crate::x86_64::{syscall, thread_pointer};
+use crate::{link, thread};
 
 /// Above the kernel's largest id.
 const FIRST_INVENTED_ID: i32 = 1 << 23;
@@ -76,6 +79,16 @@ pub fn real(id: i32) -> i32 {
         return id;
     }
     THREADS.iter().find(|alias| alias.believed == id).map_or(id, |alias| alias.real)
+}
+
+/// As [`real`], for an id that may be another rank's: a stale one must not reach a stranger.
+pub fn real_in_job(id: i32) -> i32 {
+    let own = real(id);
+    if id <= 0 || own != id || id == thread::real_process_id() {
+        return own;
+    }
+    let agent = link::call(Request::RealId { pid: id });
+    agent.and_then(|agent| packet::receive(&agent, &mut [0; 8], drop)).unwrap_or(id)
 }
 
 /// What the program calls the thread that the kernel calls `id`.

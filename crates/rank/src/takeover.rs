@@ -29,7 +29,7 @@ pub fn at_start() {
 
 /// If the rank is still to be restored, starts this program again, to be rid of its threads.
 pub fn at_mpi_init() {
-    if env::var_os(RESTORING_VARIABLE).is_some() && !snapshot::was_restored() {
+    if env::var_os(RESTORING_VARIABLE).is_some_and(|value| value != CERTAIN) {
         let name = env::args_os().next().unwrap_or_default();
         let program = fs::read_link("/proc/self/exe").unwrap_or_else(|error| fail(&error));
         fail(&Command::new(program).arg0(name).env(RESTORING_VARIABLE, CERTAIN).exec());

@@ -165,6 +165,7 @@ impl ParkedRank {
             executable: process.link("exe")?.0,
             arguments: fs::read(process.path("cmdline"))?,
             working_directory,
+            believed_id: self.introduction.believed_id,
             entry: self.introduction.entry,
             landmarks,
             auxiliary_vector: fs::read(process.path("auxv"))?,

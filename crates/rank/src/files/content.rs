@@ -14,6 +14,7 @@ use rustix::io::{Errno, retry_on_intr};
 use super::{
     Hook, cancellable, checked, errno, journalled, named, narrow, open_file, set_errno, system_call,
 };
+use crate::thread;
 
 pub const HOOKS: &[Hook] = &[
     (c"write", write as _),
@@ -45,7 +46,20 @@ fn written<'a>(descriptor: c_int, offset: off_t, length: usize) -> Option<Change
 }
 
 unsafe extern "C" fn write(file: c_int, data: *const c_void, length: usize) -> isize {
-    cancellable(written(file, -1, length), system_call!(SYS_write, file, data, length))
+    let mut done = 0;
+    loop {
+        let (rest, left) = (data.wrapping_byte_add(done), length - done);
+        let before = thread::local().interruptions.load(Relaxed);
+        let count = cancellable(written(file, -1, left), system_call!(SYS_write, file, rest, left));
+        let Ok(count) = usize::try_from(count) else {
+            return if done == 0 { count } else { done.cast_signed() };
+        };
+        done += count;
+        // A snapshot's signal cuts a write to a full pipe or terminal short.
+        if count == left || thread::local().interruptions.load(Relaxed) == before {
+            return done.cast_signed();
+        }
+    }
 }
 
 unsafe extern "C" fn write_nocancel(file: c_int, data: *const c_void, length: usize) -> isize {

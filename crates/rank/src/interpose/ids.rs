@@ -6,7 +6,7 @@ use std::io;
 use libc::{clockid_t, pid_t, pthread_t, sigval};
 
 use super::{next, with_errno};
-use crate::identity::{self, real, stale_thread};
+use crate::identity::{self, real, real_in_job, stale_thread};
 use crate::x86_64::syscall;
 use crate::{patch, snapshot, thread};
 
@@ -26,7 +26,7 @@ pub unsafe fn install() -> io::Result<()> {
         (c"sched_setscheduler", with_real_id::<{ libc::SYS_sched_setscheduler }> as _),
         (c"sched_setaffinity", with_real_id::<{ libc::SYS_sched_setaffinity }> as _),
         (c"sched_getaffinity", get_affinity as _),
-        (c"kill", with_real_id::<{ libc::SYS_kill }> as _),
+        (c"kill", kill_process as _),
         (c"tgkill", kill_thread as _),
     ];
     // SAFETY: each takes the function's arguments, with the caller's promise.
@@ -46,6 +46,12 @@ unsafe extern "C" fn with_real_id<const CALL: c_long>(id: pid_t, a: usize, b: us
     let _mask = snapshot::block_all();
     // SAFETY: the caller's arguments, for the same call.
     with_errno(unsafe { syscall(CALL, [real(id) as usize, a, b]) })
+}
+
+extern "C" fn kill_process(pid: pid_t, signal: c_int) -> c_int {
+    let _mask = snapshot::block_all();
+    // SAFETY: touches no memory.
+    with_errno(unsafe { syscall(libc::SYS_kill, [real_in_job(pid) as usize, signal as usize]) })
 }
 
 unsafe extern "C" fn kill_thread(process: pid_t, id: pid_t, signal: c_int) -> c_int {
@@ -93,7 +99,7 @@ extern "C" fn gettid() -> pid_t {
 unsafe extern "C" fn sigqueue(pid: pid_t, signal: c_int, value: sigval) -> c_int {
     let _mask = snapshot::block_all();
     // SAFETY: the caller's arguments.
-    unsafe { next!(sigqueue: fn(pid_t, c_int, sigval) -> c_int)(real(pid), signal, value) }
+    unsafe { next!(sigqueue: fn(pid_t, c_int, sigval) -> c_int)(real_in_job(pid), signal, value) }
 }
 
 #[unsafe(no_mangle)]

@@ -74,6 +74,7 @@ unsafe fn until(
 ) -> c_int {
     // SAFETY: the caller's promise.
     let mut deadline = Deadline::new(clock, unsafe { *wanted });
+    deadline.home = (&raw const deadline).addr();
     let deadline = &raw mut deadline;
     let outer = thread::local().deadline.swap(deadline, Relaxed);
     // SAFETY: it is the local above, which a restore may have overtaken before it was published.
@@ -199,6 +200,18 @@ wait!(
         persist_milliseconds(time, |time| real(set, events, room, time, Stripped::new(mask).as_ptr()))
     }
 );
+wait!(
+    __ppoll_chk(entries: Opaque, count: nfds_t, time: *const timespec, mask: *const sigset_t, room: usize),
+    |real| persist_for(time, |time| real(entries, count, time, Stripped::new(mask).as_ptr(), room))
+);
+wait!(thrd_sleep(time: *const timespec, left: *mut timespec), |real| {
+    persist_for(time, |time| {
+        // It reports an interruption as -1, but leaves `errno` alone.
+        let result = real(time, left);
+        set_errno(if result == -1 { EINTR } else { errno() });
+        result
+    })
+});
 wait!(sem_timedwait(semaphore: Opaque, time: *const timespec), |real| {
     persist(|| real(semaphore, time))
 });

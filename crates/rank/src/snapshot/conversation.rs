@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::parking;
 use crate::raw::Table;
-use crate::{clocks, link, x86_64};
+use crate::{clocks, identity, link, x86_64};
 
 /// The staging area stays mapped between snapshots: mapping it costs more than filling it.
 static STAGING_IDENTITY: AtomicU64 = AtomicU64::new(0);
@@ -42,6 +42,7 @@ fn converse(epoch: Epoch, started: i64) -> io::Result<()> {
         entry: (parking::revive as *const ()).addr() as u64,
         // SAFETY: asking for break zero changes nothing and returns the present one.
         heap_break: unsafe { x86_64::syscall(libc::SYS_brk, [0]) } as u64,
+        believed_id: identity::process_id(),
         connection: agent.as_raw_fd(),
         parking_nanoseconds: (clocks::real(libc::CLOCK_MONOTONIC) - started) as u64,
     };

@@ -89,8 +89,12 @@ impl ThreadState {
 
     /// Once the clocks are restored: glibc goes on waiting for the time behind this pointer.
     pub fn adjust_deadline(&self) {
-        // SAFETY: it is set only while the interrupted frame that owns the deadline waits.
-        if let Some(deadline) = unsafe { thread::local().deadline.load(Relaxed).as_mut() } {
+        let published = thread::local().deadline.load(Relaxed);
+        // SAFETY: it points into this thread's stack, at plain numbers. A `longjmp` out of the wait
+        // leaves it set, so it is trusted only while it still knows its own address.
+        if let Some(deadline) = unsafe { published.as_mut() }
+            && deadline.home == published.addr()
+        {
             deadline.update();
         }
     }
