@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::Duration;
@@ -46,6 +47,14 @@ impl Dmtcp {
         command.env("PATH", path).env("DMTCP_TMPDIR", site.root()).env("DMTCP_GZIP", "0");
         if let Setting::Forked = setting {
             command.env("DMTCP_FORKED_CHECKPOINT", "1");
+        }
+        // DMTCP's restart hangs if several processes have inherited a pipe from outside.
+        // SAFETY: one system call, which touches no memory.
+        unsafe {
+            command.pre_exec(|| {
+                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+                Ok(())
+            });
         }
         let mut shell = site.spawn(&mut command);
         let dmtcp = Self { input: shell.stdin(), shell, commands: Cell::new(0) };
