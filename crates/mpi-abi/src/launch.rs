@@ -12,6 +12,7 @@ use crate::forwarder::forwarder;
 use crate::installed::{self, MPICH_NAMES};
 use crate::library::INSTALL_MPICH;
 use crate::program::{Binary, Libraries, Program};
+use crate::settings::AT_LOAD;
 use crate::surroundings::Surroundings;
 use crate::{Family, Library};
 
@@ -52,10 +53,12 @@ pub fn plan_launch(
     let program = Program::find(word, surroundings)?;
     let chosen = substitute.map(|prefix| named_mpi(&working_directory.join(prefix))).transpose()?;
     let planner = Planner { surroundings, chosen, links_directory };
-    match program {
-        Program::Script => planner.unseen(),
-        Program::Binary(binary) => planner.binary(&binary),
-    }
+    let mut launch = match program {
+        Program::Script => planner.unseen()?,
+        Program::Binary(binary) => planner.binary(&binary)?,
+    };
+    launch.environment.extend(AT_LOAD.map(|(name, value)| (name.into(), value.into())));
+    Ok(launch)
 }
 
 /// The usable MPI under the `prefix` that `--mpi` names.

@@ -77,6 +77,9 @@ unsafe fn open_through(
         (target, path) = (None, c"/dev/shm".as_ptr());
         flags = flags & !(O_CREAT | O_TRUNC | O_NOFOLLOW) | O_TMPFILE;
     }
+    if target.is_some_and(|target| crate::mpi::is_hidden(target.path)) {
+        return super::fail(rustix::io::Errno::NOENT);
+    }
     let change = target.filter(|_| changes).map(|target| Change::Open { target, create, truncate });
     narrow(perform(change, system_call!(SYS_openat, directory, path, flags, mode)))
 }

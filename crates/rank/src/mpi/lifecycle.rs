@@ -1,7 +1,7 @@
 //! What happens as a rank enters and leaves `MPI_Init` and `MPI_Finalize`.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -36,6 +36,12 @@ pub fn has_joined() -> bool {
 
 pub fn has_left_init() -> bool {
     LEFT_INIT.load(Ordering::Acquire)
+}
+
+/// Whether opening `path` should fail. In `MPI_Init`, libfabric 1.17 reads the kernel's whole symbol
+/// table twice, a tenth of a second's work, for the sake of a provider that it will not use.
+pub fn is_hidden(path: &CStr) -> bool {
+    has_joined() && !has_left_init() && path == c"/proc/kallsyms"
 }
 
 pub fn family() -> Option<Family> {
