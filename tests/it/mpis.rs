@@ -140,12 +140,13 @@ fn foreign_settings_are_overridden(mpi: &Mpi) {
         ("OMPI_MCA_btl", "^tcp"),
         ("MPIR_CVAR_CH4_NETMOD", "ucx"),
         ("FI_PROVIDER", "shm"),
+        ("FI_PROVIDER_PATH", "/nonexistent"),
         ("PMI_FD", "99"),
         ("PMIX_NAMESPACE", "slurm.pmix.1.0"),
         ("PMIX_RANK", "5"),
     ];
-    let launch = Site::new().run(mpi.compile("mpis/sum.c"));
-    let launch = settings.into_iter().fold(launch, |launch, (name, value)| launch.env(name, value));
+    let settings = settings.map(|(name, value)| format!("{name}={value}"));
+    let launch = Site::new().run("env").args(settings).args([mpi.compile("mpis/sum.c")]);
     restored(launch).success().prints(TOTAL);
 }
 

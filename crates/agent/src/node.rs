@@ -100,7 +100,7 @@ impl<'a> Node<'a> {
         let aborts = mailbox.clone();
         let on_abort =
             Box::new(move |rank, code| aborts.post(move |node| node.aborted(rank, code)));
-        let services = Services::new(job.ranks, job.token, &job.secret, &scratch, on_abort);
+        let services = Services::new(job.ranks, job.token, &scratch, on_abort);
 
         let orders = mailbox.clone();
         thread::spawn(move || {

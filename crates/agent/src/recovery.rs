@@ -34,7 +34,7 @@ pub struct Recovery {
 impl Node<'_> {
     pub fn launch(&mut self, number: u32, from: Epoch, exited: Vec<Rank>) {
         let ranks: Vec<_> = (0..self.job.ranks).filter(|rank| !exited.contains(rank)).collect();
-        self.services.begin(number);
+        self.services.begin();
         match self.new_incarnation(number, exited) {
             Ok(incarnation) => self.incarnation = Some(incarnation),
             Err(error) => return self.unusable(from, cannot("make shared memory")(error), false),

@@ -3,15 +3,12 @@
 mod pmi1;
 mod pmix;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::{CString, OsString};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use belay_control::node::Secret;
 use belay_control::rank::Launcher;
 use belay_control::{Problem, Rank};
 
@@ -31,56 +28,32 @@ pub struct Services {
     token: u64,
     scratch: PathBuf,
     on_abort: Arc<OnAbort>,
-    worlds: Mutex<Worlds>,
+    /// Made for the first rank of an incarnation.
+    world: Mutex<Option<World>>,
 }
 
-/// The `MPI_COMM_WORLD`s of one incarnation: a script may run several programs in turn.
-#[derive(Default)]
-struct Worlds {
-    /// How many each rank has joined.
-    joined: HashMap<Rank, u32>,
-    by_turn: HashMap<u32, World>,
-    restored: Vec<Arc<pmi1::World>>,
-}
-
+#[derive(Clone)]
 enum World {
     Pmi1(Arc<pmi1::World>),
     Pmix { namespace: CString },
 }
 
 impl Services {
-    pub fn new(
-        ranks: u32,
-        token: u64,
-        _secret: &Secret,
-        scratch: &Path,
-        on_abort: OnAbort,
-    ) -> Self {
+    pub fn new(ranks: u32, token: u64, scratch: &Path, on_abort: OnAbort) -> Self {
         let (scratch, on_abort) = (scratch.to_owned(), Arc::new(on_abort));
-        Self { ranks, token, scratch, on_abort, worlds: Mutex::default() }
+        Self { ranks, token, scratch, on_abort, world: Mutex::default() }
     }
 
     /// Forgets all earlier ranks, which are dead.
-    pub fn begin(&self, _incarnation: u32) {
-        let old = std::mem::take(&mut *lock(&self.worlds));
-        for world in old.by_turn.values() {
-            if let World::Pmi1(world) = world {
-                world.close();
-            }
+    pub fn begin(&self) {
+        if let Some(World::Pmi1(world)) = lock(&self.world).take() {
+            world.close();
         }
-        old.restored.iter().for_each(|world| world.close());
     }
 
     /// Admits a rank that is entering `MPI_Init`.
     pub fn connect(&self, rank: Rank, launcher: &Launcher) -> Result<Connection, Problem> {
-        let mut worlds = lock(&self.worlds);
-        let joined = worlds.joined.entry(rank).or_default();
-        let turn = std::mem::replace(joined, *joined + 1);
-        let world = match worlds.by_turn.entry(turn) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.new_world(launcher)?),
-        };
-        match (world, launcher) {
+        match (self.world(launcher)?, launcher) {
             (World::Pmi1(world), Launcher::Pmi1) => {
                 let socket = world.serve(rank, pmi1::Stage::Starting).map_err(|error| {
                     Problem::new(format!("cannot serve PMI to rank {rank}: {error}"))
@@ -92,7 +65,7 @@ impl Services {
             }
             (World::Pmix { namespace }, Launcher::Pmix { library }) => {
                 let server = pmix::Server::get_or_start(library, &self.scratch)?;
-                Ok(Connection { environment: server.admit(namespace, rank)?, socket: None })
+                Ok(Connection { environment: server.admit(&namespace, rank)?, socket: None })
             }
             _ => Err(mixed_mpis()),
         }
@@ -100,9 +73,10 @@ impl Services {
 
     /// A PMI-1 socket for a restored rank, on which no request waits for another rank.
     pub fn reconnect_pmi1(&self, rank: Rank) -> io::Result<OwnedFd> {
-        let world = self.new_pmi1_world();
-        lock(&self.worlds).restored.push(Arc::clone(&world));
-        world.serve(rank, pmi1::Stage::Initialised)
+        match self.world(&Launcher::Pmi1) {
+            Ok(World::Pmi1(world)) => world.serve(rank, pmi1::Stage::Initialised),
+            _ => Err(io::Error::other(mixed_mpis())),
+        }
     }
 
     /// Whether this is a rank's socket to our PMIx server.
@@ -110,19 +84,21 @@ impl Services {
         pmix::Server::is_peer_of(socket)
     }
 
-    fn new_world(&self, launcher: &Launcher) -> Result<World, Problem> {
-        Ok(match launcher {
-            Launcher::Pmi1 => World::Pmi1(self.new_pmi1_world()),
-            Launcher::Pmix { library } => {
+    fn world(&self, launcher: &Launcher) -> Result<World, Problem> {
+        let mut current = lock(&self.world);
+        let world = match (&*current, launcher) {
+            (Some(world), _) => world.clone(),
+            (None, Launcher::Pmi1) => {
+                let (name, on_abort) =
+                    (format!("belay_{:x}", self.token), Arc::clone(&self.on_abort));
+                World::Pmi1(Arc::new(pmi1::World::new(name, self.ranks, on_abort)))
+            }
+            (None, Launcher::Pmix { library }) => {
                 let server = pmix::Server::get_or_start(library, &self.scratch)?;
                 World::Pmix { namespace: server.new_namespace(self.ranks, &self.scratch)? }
             }
-        })
-    }
-
-    fn new_pmi1_world(&self) -> Arc<pmi1::World> {
-        let name = format!("belay_{:x}", self.token);
-        Arc::new(pmi1::World::new(name, self.ranks, Arc::clone(&self.on_abort)))
+        };
+        Ok(current.insert(world).clone())
     }
 }
 

@@ -41,7 +41,7 @@ impl Client {
 fn two_ranks() -> (Services, Receiver<(Rank, i32)>) {
     let (sender, aborts) = mpsc::channel();
     let on_abort = Box::new(move |rank, code| sender.send((rank, code)).unwrap());
-    (Services::new(2, 1, &[0; 32], "/nonexistent".as_ref(), on_abort), aborts)
+    (Services::new(2, 1, "/nonexistent".as_ref(), on_abort), aborts)
 }
 
 #[test]
@@ -67,19 +67,9 @@ fn a_new_incarnation_forgets_ranks_that_died_in_a_barrier() {
     let mut dead = Client::join(&services, 0);
     dead.ask("cmd=put key=address value=stale");
     dead.send("cmd=barrier_in");
-    services.begin(1);
+    services.begin();
     assert_eq!(dead.receive(), "");
     assert!(Client::join(&services, 1).ask("cmd=get key=address").contains("rc=1"));
-}
-
-#[test]
-fn each_program_of_a_script_has_its_own_values() {
-    let (services, _) = two_ranks();
-    Client::join(&services, 0).ask("cmd=put key=program value=first");
-    Client::join(&services, 0).ask("cmd=put key=program value=second");
-    for program in ["first", "second"] {
-        assert!(Client::join(&services, 1).ask("cmd=get key=program").ends_with(program));
-    }
 }
 
 #[test]

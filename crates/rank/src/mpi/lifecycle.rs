@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::{CStr, OsStr};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
@@ -81,6 +82,10 @@ fn apply_settings(family: Family) {
     {
         // SAFETY: as in `set_variable`.
         unsafe { env::remove_var(name) };
+    }
+    // A wrapper script may have loaded a module that points it elsewhere.
+    if let Some(directory) = symbols::own_file().as_deref().and_then(Path::parent) {
+        set_variable("FI_PROVIDER_PATH", directory);
     }
     for setting in settings::settings(family) {
         if setting.purpose != Purpose::Speed || env::var_os(setting.name).is_none() {
@@ -164,7 +169,7 @@ pub fn initialised() {
     }
     if !belay_fabric::is_in_use() {
         link::refuse(Problem::new(format!("{} did not load Belay's provider", mpi.library)).hint(
-            "keep FI_PROVIDER_PATH as `belay run` sets it; FI_LOG_LEVEL=info shows the cause",
+            "look for settings in the MPI's own files that choose a network; FI_LOG_LEVEL=info shows more",
         ));
     }
     // SAFETY: `MPI_Init` has succeeded.

@@ -35,7 +35,7 @@ pub fn next(name: &CStr) -> Option<Address> {
     // SAFETY: `name` is a C string.
     let global = NonNull::new(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) });
     global.or_else(|| {
-        let ours = file_of(NonNull::new(next as *mut c_void)?);
+        let ours = own_file();
         let defines = |library: &CString| open(library, libc::RTLD_NOLOAD, name);
         loaded_libraries().iter().filter_map(defines).find(|&address| file_of(address) != ours)
     })
@@ -68,6 +68,11 @@ fn open(library: &CStr, flags: c_int, name: &CStr) -> Option<Address> {
         }
         address
     }
+}
+
+/// The file of this library.
+pub fn own_file() -> Option<PathBuf> {
+    file_of(NonNull::new(own_file as *mut c_void)?)
 }
 
 /// The file that `address` was loaded from.
