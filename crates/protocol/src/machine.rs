@@ -32,6 +32,8 @@ pub trait Machine {
     /// Compares and swaps a shared word.
     fn replace(&mut self, at: Address, old: u64, new: u64) -> bool;
 
+    /// A hint that the line will soon be read.
+    fn prefetch(&self, _at: Address) {}
     fn read(&self, from: Address, into: &mut [u8]);
     fn append(&self, from: Region, onto: &mut Vec<u8>);
     fn write(&mut self, to: Address, bytes: &[u8]);

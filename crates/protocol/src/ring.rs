@@ -190,11 +190,13 @@ pub(crate) struct Reader {
     pub lane_number: usize,
     lane: Lane,
     consumed: Sequence,
+    /// Where the next chunk will probably start, once there has been one.
+    next_offset: Option<usize>,
 }
 
 impl Reader {
     pub fn new(peer: Peer, lane_number: usize, lane: Lane) -> Self {
-        Self { peer, lane_number, lane, consumed: Sequence::FIRST }
+        Self { peer, lane_number, lane, consumed: Sequence::FIRST, next_offset: None }
     }
 
     pub fn claim_word(&self) -> Address {
@@ -202,7 +204,8 @@ impl Reader {
     }
 
     #[inline]
-    pub fn locate(&self, chunk: Chunk) -> Region {
+    pub fn locate(&mut self, chunk: Chunk) -> Region {
+        self.next_offset = Some((chunk.offset + chunk.length).next_multiple_of(LINE_BYTES));
         Region { address: self.lane.area() + chunk.offset, length: chunk.length }
     }
 
@@ -210,6 +213,11 @@ impl Reader {
     #[inline]
     pub fn peek(&self, machine: &impl Machine, epochs: &mut Epochs) -> Option<Address> {
         let slot = self.lane.slot(self.consumed.index(self.lane.slots));
+        // Otherwise a short message costs two cache misses, one after the other.
+        if let Some(offset) = self.next_offset {
+            machine.prefetch(self.lane.area() + offset);
+            machine.prefetch(self.lane.area() + offset + LINE_BYTES);
+        }
         let stamp = Stamp::decode(machine.load(slot))?;
         (stamp.sequence == self.consumed
             && (!Safeguard::FramesForceSnapshots.holds() || epochs.admit(stamp.epoch)))

@@ -40,6 +40,11 @@ impl Machine for Link {
         word(at).compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst).is_ok()
     }
 
+    #[inline(always)]
+    fn prefetch(&self, at: Address) {
+        processor::prefetch(at);
+    }
+
     #[inline]
     fn read(&self, from: Address, into: &mut [u8]) {
         copy(into.as_mut_ptr().expose_provenance(), from, into.len());

@@ -30,3 +30,13 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) {
         unsafe { std::ptr::copy(from, to, length) };
     }
 }
+
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see, whatever the address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address as *const i8);
+    }
+}

@@ -125,16 +125,20 @@ impl<C: Copy> Engine<C> {
         reader: usize,
         slot: Address,
     ) -> bool {
-        let reader = &self.readers[reader];
+        let reader = &mut self.readers[reader];
         let peer = reader.peer;
         let (envelope, total, payload) = match Frame::read(machine, slot) {
             Frame::Tiny { envelope, length } => {
                 (envelope, length, Region { address: slot + TINY_OFFSET, length })
             }
             Frame::Push { envelope, total, chunk } => (envelope, total, reader.locate(chunk)),
-            Frame::More { chunk } => return self.take_more(machine, peer, reader.locate(chunk)),
+            Frame::More { chunk } => {
+                let payload = reader.locate(chunk);
+                return self.take_more(machine, peer, payload);
+            }
             Frame::Piece { id, chunk } => {
-                self.take_piece(machine, peer, id, reader.locate(chunk));
+                let payload = reader.locate(chunk);
+                self.take_piece(machine, peer, id, payload);
                 return true;
             }
             frame => {
