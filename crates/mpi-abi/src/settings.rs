@@ -28,7 +28,7 @@ pub const QUICK_HWLOC: [(&str, &str); 2] =
     [("HWLOC_PLUGINS_PATH", "/dev/null"), ("HWLOC_COMPONENTS", "-linuxio,-pci,-x86")];
 
 /// For the command as a whole, since they are read as libraries load. MPIs link to UCX even when
-/// they will not use it, and it spends 50 ms rewriting glibc's memory functions.
+/// they will not use it, and it can spend 400 ms rewriting glibc's memory functions.
 pub const AT_LOAD: [(&str, &str); 2] =
     [("UCX_MEM_EVENTS", "no"), ("UCX_MEM_MMAP_HOOK_MODE", "none")];
 
