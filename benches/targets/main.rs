@@ -4,6 +4,7 @@
 mod applications;
 mod checkpoint;
 mod dmtcp;
+mod files;
 #[path = "../../tests/it/harness/mod.rs"]
 mod harness;
 mod kills;
@@ -31,6 +32,8 @@ enum Benchmark {
     Recovery,
     /// From start to exit of an empty program
     Startup,
+    /// What the undo journal adds to changes to files
+    Files,
     /// Kills at random moments
     Campaign,
 }
@@ -97,6 +100,7 @@ fn main() {
             Benchmark::Checkpoint => checkpoint::lost_time(&options),
             Benchmark::Recovery => checkpoint::recovery(&options),
             Benchmark::Startup => launching::startup(&options),
+            Benchmark::Files => files::run(&options),
             Benchmark::Campaign => kills::run(&options),
         }
     }

@@ -17,7 +17,7 @@ const SETS: usize = 1024;
 const WAYS: usize = 16;
 
 /// A file's old bytes are saved in at most this many pieces.
-const PIECES: u64 = 1024;
+const PIECES: usize = 1024;
 const MIN_PIECE_BYTES: u64 = 256 << 10;
 
 /// How long after its start a write that was cut short may have stamped the file.
@@ -55,7 +55,7 @@ struct Knowledge {
     generation: AtomicU64,
     /// The size to return to, or [`NEW`].
     old_size: AtomicU64,
-    saved: [AtomicU64; PIECES as usize / 64],
+    saved: [AtomicU64; PIECES / 64],
 }
 
 /// The file did not exist at the cut.
@@ -271,7 +271,7 @@ pub struct Piece {
 
 /// The pieces of a file of `old_size` that `range` touches.
 pub fn pieces(old_size: u64, range: Range<u64>) -> impl Iterator<Item = Piece> + Clone {
-    let piece_bytes = old_size.div_ceil(PIECES).next_power_of_two().max(MIN_PIECE_BYTES);
+    let piece_bytes = old_size.div_ceil(PIECES as u64).next_power_of_two().max(MIN_PIECE_BYTES);
     let end = range.end.min(old_size);
     let numbers =
         if range.start < end { range.start / piece_bytes..end.div_ceil(piece_bytes) } else { 0..0 };

@@ -16,11 +16,29 @@ const JUMP_BYTES: usize = 14;
 /// # Safety
 /// `replacement` has the function's signature, and the process has one thread.
 pub unsafe fn redirect(name: &CStr, replacement: *const ()) -> io::Result<()> {
-    // SAFETY: both names are C strings, and glibc is loaded, so nothing new runs.
-    let entry = unsafe {
-        let glibc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        libc::dlsym(glibc, name.as_ptr())
-    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        overwrite(find(c"libc.so.6", name), replacement)?;
+        // Before 2.34, libpthread has its own copies of `write`, `open` and others.
+        if CStr::from_ptr(libc::gnu_get_libc_version()) < c"2.34" {
+            overwrite(find(c"libpthread.so.0", name), replacement)?;
+        }
+    }
+    Ok(())
+}
+
+/// Null if the library is not loaded or lacks the function.
+fn find(library: &CStr, name: &CStr) -> *mut c_void {
+    // SAFETY: both names are C strings, and nothing is loaded, so nothing new runs.
+    unsafe {
+        let library = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if library.is_null() { library } else { libc::dlsym(library, name.as_ptr()) }
+    }
+}
+
+/// # Safety
+/// As for [`redirect`]; `entry` is the function or null.
+unsafe fn overwrite(entry: *mut c_void, replacement: *const ()) -> io::Result<()> {
     if entry.is_null() {
         return Ok(());
     }

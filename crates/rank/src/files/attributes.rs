@@ -62,10 +62,10 @@ unsafe extern "C" fn fchmodat(directory: c_int, path: Path, mode: mode_t, flags:
 
 /// A null `path` means the descriptor's own file.
 unsafe fn set_times(directory: c_int, path: Path, times: *const timespec, flags: c_int) -> c_int {
-    // SAFETY: the caller's promise.
     let target = if path.is_null() {
         open_file(directory)
     } else {
+        // SAFETY: the caller's promise.
         unsafe { named(directory, path, flags) }
     };
     let change = target.map(Change::Attributes);
@@ -78,12 +78,11 @@ unsafe extern "C" fn utimensat(
     times: *const timespec,
     flags: c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise.
     if path.is_null() {
-        fail(Errno::INVAL)
-    } else {
-        unsafe { set_times(directory, path, times, flags) }
+        return fail(Errno::INVAL);
     }
+    // SAFETY: the caller's promise.
+    unsafe { set_times(directory, path, times, flags) }
 }
 
 unsafe extern "C" fn futimens(file: c_int, times: *const timespec) -> c_int {
