@@ -1,7 +1,6 @@
 //! The rank library's hooks, under programs that are not MPI. A thread stands in for the agent,
 //! so that the test chooses the moment of each cut and sees the files right after a rollback.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::thread;
 
@@ -113,13 +112,4 @@ fn a_size_limit_spoils_the_journal_and_not_the_job() {
     assert_eq!(job.site.read("big"), "small\n");
     let error = job.journal.roll_back(0).unwrap_err().to_string();
     assert!(error.contains("big was not journalled: File too large"), "{error}");
-}
-
-#[test]
-fn mpi_scratch_has_no_name_to_leave_behind() {
-    let job = Journalled::new();
-    let name = format!("/dev/shm/mpich_shm_belay_test_{}", std::process::id());
-    let script = format!("exec 3<>{name}; echo x >&3; unlink {name}; exec 3<>{name}; kill -9 $$");
-    assert_eq!(job.site.output(&mut job.shell(&script)).status.signal(), Some(9));
-    assert!(std::fs::remove_file(name).is_err());
 }

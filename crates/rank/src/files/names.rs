@@ -6,7 +6,7 @@ use belay_journal::{Change, Target};
 use libc::{AT_FDCWD, dev_t, mode_t};
 use rustix::io::Errno;
 
-use super::{Hook, fail, journalled, named, narrow, open, system_call};
+use super::{Hook, fail, journalled, named, narrow, system_call};
 
 // `remove`, `mkstemp`, `mkdtemp`, `mkfifo` and `shm_unlink` call these.
 pub const HOOKS: &[Hook] = &[
@@ -74,10 +74,6 @@ unsafe extern "C" fn rmdir(path: Path) -> c_int {
 unsafe extern "C" fn unlinkat(directory: c_int, path: Path, flags: c_int) -> c_int {
     // SAFETY: the caller's promise.
     let target = unsafe { entry(directory, path) };
-    if target.is_some_and(|target| open::is_mpi_scratch(target.path)) {
-        // It never had that name; a file that has it is another job's.
-        return 0;
-    }
     narrow(journalled(
         target.map(Change::Remove),
         system_call!(SYS_unlinkat, directory, path, flags),

@@ -1,6 +1,6 @@
 //! Opening, which may create or truncate.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 
 use belay_journal::{Call, Change};
 use libc::{AT_FDCWD, O_CREAT, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC, mode_t};
@@ -14,15 +14,6 @@ pub const HOOKS: &[Hook] = &[
     (c"creat", creat as _),
     (c"__open_nocancel", open_nocancel as _),
 ];
-
-/// Shared memory that an MPI library names only to remove the name again. Its ranks are told that
-/// they are alone on their nodes, so no other process opens it.
-const MPI_SCRATCH: [&[u8]; 3] =
-    [b"/dev/shm/mpich_shm_", b"/dev/shm/mpich_vci_", b"/dev/shm/open_mpi."];
-
-pub fn is_mpi_scratch(path: &CStr) -> bool {
-    MPI_SCRATCH.iter().any(|prefix| path.to_bytes().starts_with(prefix))
-}
 
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
     // SAFETY: the caller's promise.
@@ -53,7 +44,7 @@ unsafe fn open_through(
     perform: fn(Option<Change<'_>>, Call<'_>) -> isize,
     directory: c_int,
     mut path: *const c_char,
-    mut flags: c_int,
+    flags: c_int,
     mode: mode_t,
 ) -> c_int {
     let has = |wanted: c_int| flags & wanted == wanted;
@@ -71,11 +62,6 @@ unsafe fn open_through(
         && let Some(real) = crate::identity::translate_proc_path(target.path, &mut buffer)
     {
         (target.path, path) = (real, real.as_ptr());
-    }
-    if create && target.is_some_and(|target| is_mpi_scratch(target.path)) {
-        // Without a name, not even `SIGKILL` can leave it behind.
-        (target, path) = (None, c"/dev/shm".as_ptr());
-        flags = flags & !(O_CREAT | O_TRUNC | O_NOFOLLOW) | O_TMPFILE;
     }
     if target.is_some_and(|target| crate::mpi::is_hidden(target.path)) {
         return super::fail(rustix::io::Errno::NOENT);
