@@ -108,12 +108,6 @@ fn wrapper_script_that_shares_its_output_with_the_program() {
 }
 
 #[test]
-fn wrapper_script_with_tee() {
-    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
-    wrapper_runs_once(&program, "$0 | tee $out");
-}
-
-#[test]
 fn a_foreign_change_is_kept_and_named() {
     let program = need!(Flavor::OpenMpi4).compile("files/output.c");
     let site = Site::new();

@@ -112,6 +112,29 @@ fn repeated_changes_need_no_more_records() {
 }
 
 #[test]
+fn read_only_files_and_directories() {
+    for journal in [DISK, MEMORY] {
+        let job = Job::on(DISK, journal);
+        job.mkdir("old").unwrap();
+        job.replace("old/deleted", "precious");
+        let file = job.open("old/written", OFlags::CREATE).unwrap();
+        job.write(&file, b"before").unwrap();
+        ["old/deleted", "old/written"].iter().for_each(|name| job.chmod(name, 0o400).unwrap());
+        job.commit(1);
+        let before = job.tree();
+
+        job.write_at(&file, b"after, and longer", 0).unwrap();
+        job.remove("old/deleted").unwrap();
+        job.mkdir("new").unwrap();
+        job.replace("new/file", "x");
+        ["old", "new"].iter().for_each(|name| job.chmod(name, 0).unwrap());
+        job.commit(2);
+        job.roll_back(1);
+        assert_eq!(job.tree(), before);
+    }
+}
+
+#[test]
 fn holes_take_no_space() {
     let job = Job::new();
     let file = fs::File::create(job.path("sparse")).unwrap();

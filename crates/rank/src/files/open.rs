@@ -2,10 +2,12 @@
 
 use std::ffi::{c_char, c_int};
 
-use belay_journal::{Call, Change};
+use belay_journal::{Call, Change, Target};
 use libc::{AT_FDCWD, O_CREAT, O_EXCL, O_NOFOLLOW, O_PATH, O_TMPFILE, O_TRUNC, mode_t};
+use rustix::fs::{AtFlags, FileType, statat};
+use rustix::process::geteuid;
 
-use super::{Hook, cancellable, journalled, named, narrow, system_call};
+use super::{Hook, cancellable, errno, journalled, named, narrow, set_errno, system_call};
 
 // The `64` forms are other names for the same code, and the fortified ones call it.
 pub const HOOKS: &[Hook] = &[
@@ -53,6 +55,7 @@ unsafe fn open_through(
     let changes = (create || truncate) && !has(O_PATH) && !has(O_TMPFILE);
     // `O_EXCL` opens no file that there is to truncate.
     let truncate = truncate && !has(O_CREAT | O_EXCL);
+    let only_creates = changes && !truncate && !has(O_EXCL);
     let link_flags = if stops_at_link { libc::AT_SYMLINK_NOFOLLOW } else { 0 };
     // SAFETY: the caller's promise.
     let mut target = unsafe { named(directory, path, link_flags) };
@@ -66,6 +69,22 @@ unsafe fn open_through(
     if target.is_some_and(|target| crate::mpi::is_hidden(target.path)) {
         return super::fail(rustix::io::Errno::NOENT);
     }
+    // Programs reopen their logs often. Without `O_CREAT` that is sure to change nothing.
+    if only_creates && target.is_some_and(is_own_file) {
+        let before = errno();
+        let file = perform(None, system_call!(SYS_openat, directory, path, flags & !O_CREAT, mode));
+        if file >= 0 || errno() != libc::ENOENT {
+            return narrow(file);
+        }
+        set_errno(before);
+    }
     let change = target.filter(|_| changes).map(|target| Change::Open { target, create, truncate });
     narrow(perform(change, system_call!(SYS_openat, directory, path, flags, mode)))
+}
+
+/// On another user's file, `O_CREAT` also asks for the check of `fs.protected_regular`.
+fn is_own_file(target: Target<'_>) -> bool {
+    statat(target.descriptor, target.path, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|status| {
+        FileType::from_raw_mode(status.st_mode).is_file() && status.st_uid == geteuid().as_raw()
+    })
 }
