@@ -122,6 +122,10 @@ impl Facts {
         matches!(self.kind(), RegularFile | Directory | Symlink | Fifo)
     }
 
+    pub fn may_block_open(&self) -> bool {
+        matches!(self.kind(), FileType::Fifo | FileType::CharacterDevice | FileType::BlockDevice)
+    }
+
     pub fn permissions(&self) -> Mode {
         Mode::from_raw_mode(self.mode)
     }

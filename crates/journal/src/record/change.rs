@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rustix::fs::{OFlags, fcntl_getfl, tell};
+use rustix::io::Errno;
 
 use crate::facts::{Facts, Target};
 
@@ -85,24 +86,42 @@ pub enum Change<'a> {
 /// A change that may concern the journal.
 pub struct Examined<'a> {
     pub(super) change: Change<'a>,
-    /// Of the file, for a change to content or attributes.
+    /// Of the file, for a change to an open file's content.
     pub(super) facts: Facts,
 }
 
 impl<'a> Change<'a> {
     /// `None` for a change that plainly needs no record, such as a write to a pipe.
     pub fn examine(self) -> Option<Examined<'a>> {
-        let named = |target: Target<'_>| target.cached_facts().ok().filter(|facts| facts.links > 0);
         let facts = match self {
-            Self::Content(target, _) => named(target).filter(Facts::is_file)?,
-            Self::Attributes(target) => named(target).filter(Facts::is_journalled_kind)?,
-            // Opening a pipe or a device may block.
-            Self::Open { target, .. } if target.cached_facts().is_ok_and(|f| !f.is_file()) => {
+            Self::Content(target, _) if target.is_open_file() => {
+                target.cached_facts().ok().filter(|facts| facts.is_file() && facts.links > 0)?
+            }
+            Self::Open { target, .. }
+                if target.cached_facts().is_ok_and(|f| f.may_block_open()) =>
+            {
                 return None;
             }
+            // Until the lock is held, another process may change what a path names.
             _ => Facts::default(),
         };
         Some(Examined { change: self, facts })
+    }
+
+    /// Whether the kernel will refuse one of the paths for its length.
+    pub(super) fn is_too_long(self) -> bool {
+        let targets = match self {
+            Self::Content(target, _)
+            | Self::Attributes(target)
+            | Self::Open { target, .. }
+            | Self::Create(target)
+            | Self::MakeDirectory(target)
+            | Self::Remove(target) => [target; 2],
+            Self::Link { from, to } | Self::Rename { from, to } | Self::Exchange(from, to) => {
+                [from, to]
+            }
+        };
+        targets.iter().any(|target| target.facts().err() == Some(Errno::NAMETOOLONG))
     }
 
     /// The room on disk that the change needs, as far as is known.

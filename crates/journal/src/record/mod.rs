@@ -111,7 +111,7 @@ impl Recorder {
         let mut workspace = Pages::<Workspace>::zeroed();
         // A first look, because what is excluded must wait neither for a hold nor for the lock.
         if let Ok(workspace) = &mut workspace
-            && matches!(Place::of(change, shared, &mut workspace.names), Ok(None))
+            && Place::of(change, shared, &mut workspace.names) == Ok(Place::Excluded)
         {
             return Outcome::Untracked;
         }
@@ -129,12 +129,17 @@ impl Recorder {
         };
         let mut writer = Writer::lock(shared, buffers, &signals);
         match Place::of(change, shared, names) {
-            Ok(Some(place)) => Session::new(shared, writer, names, link, place).run(change, call),
-            Ok(None) => Outcome::Untracked,
+            Ok(Place::Journalled(medium)) => {
+                Session::new(shared, writer, names, link, medium).run(change, call)
+            }
+            Ok(Place::Excluded) => Outcome::Untracked,
+            Ok(Place::Unreachable) => Outcome::Done(call()),
             // The job's own call needs a descriptor as well.
             Err(cause @ (Errno::MFILE | Errno::NFILE)) if matches!(change, Change::Open { .. }) => {
                 Outcome::Done(Err(cause))
             }
+            // The job's own path is too long, and not just the absolute one.
+            Err(Errno::NAMETOOLONG) if change.is_too_long() => Outcome::Done(call()),
             Err(cause) => {
                 writer.give_up(names[0].path.bytes(), cause);
                 Outcome::Done(call())

@@ -88,8 +88,14 @@ impl Name {
 }
 
 fn describe(file: BorrowedFd<'_>, path: &mut PathBuffer) -> Result<Medium> {
-    path.read_link(CWD, path::of_descriptor(file).c_str())?;
-    Ok(Medium::of(fstatfs(file)))
+    let status = fstatfs(file);
+    match path.read_link(CWD, path::of_descriptor(file).c_str()) {
+        Ok(()) => Ok(Medium::of(status)),
+        Err(_) if status.err() == Some(Errno::BADF) => Err(Errno::BADF),
+        // Without `/proc`, the job's own call may well succeed.
+        Err(Errno::NOENT | Errno::ACCESS) => Err(Errno::NOTSUP),
+        Err(cause) => Err(cause),
+    }
 }
 
 /// A path's directory, with its slash, and its last component.

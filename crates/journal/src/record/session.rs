@@ -19,14 +19,17 @@ use crate::shared::Shared;
 use crate::table::{Entry, pieces};
 
 /// Where a change happens.
-#[derive(Clone, Copy)]
-pub struct Place {
-    medium: Medium,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Journalled(Medium),
+    Excluded,
+    /// The call will fail, unless another process changes the path first.
+    Unreachable,
 }
 
 impl Place {
-    /// Fills `names` with the change's paths. `None` if it is excluded or bound to fail.
-    pub fn of(change: Change<'_>, shared: &Shared, names: &mut [Name; 2]) -> Result<Option<Self>> {
+    /// Fills `names` with the change's paths.
+    pub fn of(change: Change<'_>, shared: &Shared, names: &mut [Name; 2]) -> Result<Self> {
         let [first, second] = names;
         let mut second_matters = false;
         let located = match change {
@@ -47,11 +50,10 @@ impl Place {
             }
         };
         match located {
-            Ok(medium) => {
-                Ok((second_matters || !first.is_excluded(shared)).then_some(Self { medium }))
-            }
+            Ok(_) if first.is_excluded(shared) && !second_matters => Ok(Self::Excluded),
+            Ok(medium) => Ok(Self::Journalled(medium)),
             Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::LOOP | Errno::BADF) => {
-                Ok(None)
+                Ok(Self::Unreachable)
             }
             Err(cause) => Err(cause),
         }
@@ -73,7 +75,7 @@ impl<'a> Session<'a> {
         writer: Writer<'a>,
         names: &'a [Name; 2],
         link: &'a mut PathBuffer,
-        Place { medium }: Place,
+        medium: Medium,
     ) -> Self {
         Self { shared, writer, names, link, medium, generation: shared.generation.load(SeqCst) }
     }
@@ -83,8 +85,10 @@ impl<'a> Session<'a> {
             Change::Content(target, span) => self.alter(target, span, call),
             Change::Attributes(target) => self.alter(target, Span::Nothing, call),
             Change::Open { target, create, truncate } => match target.facts() {
-                Ok(facts) if !facts.is_file() => return Outcome::Untracked,
-                Ok(_) if truncate => self.alter(target, Span::From { offset: 0 }, call),
+                Ok(facts) if facts.may_block_open() => return Outcome::Untracked,
+                Ok(facts) if truncate && facts.is_file() => {
+                    self.alter(target, Span::From { offset: 0 }, call)
+                }
                 Err(Errno::NOENT) if create => self.create(true, call),
                 _ => call(),
             },
@@ -106,7 +110,8 @@ impl<'a> Session<'a> {
 
     fn alter(mut self, target: Target<'_>, span: Span, call: Call<'_>) -> Result<usize> {
         let name = &self.names[0];
-        let Some(facts) = target.facts().ok().filter(|facts| facts.links > 0) else {
+        let Some(facts) = target.facts().ok().filter(|f| f.links > 0 && f.is_journalled_kind())
+        else {
             return call();
         };
         if !facts.is_file() {

@@ -135,6 +135,17 @@ fn read_only_files_and_directories() {
 }
 
 #[test]
+fn a_name_that_is_too_long_does_not_spoil_the_journal() {
+    let job = Job::new();
+    for length in [300, 5000] {
+        let name = "n".repeat(length);
+        assert_eq!(job.open(&name, OFlags::CREATE).err(), Some(Errno::NAMETOOLONG));
+        assert_eq!(job.remove(&name), Err(Errno::NAMETOOLONG));
+    }
+    job.roll_back(0);
+}
+
+#[test]
 fn holes_take_no_space() {
     let job = Job::new();
     let file = fs::File::create(job.path("sparse")).unwrap();

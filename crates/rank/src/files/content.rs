@@ -10,6 +10,7 @@ use libc::{iovec, off_t};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Resource, getrlimit};
 
 use super::{
     Hook, cancellable, checked, errno, journalled, named, narrow, open_file, set_errno, system_call,
@@ -45,29 +46,51 @@ fn written<'a>(descriptor: c_int, offset: off_t, length: usize) -> Option<Change
     content(descriptor, u64::try_from(offset).map_or(Span::Cursor { length }, at))
 }
 
-unsafe extern "C" fn write(file: c_int, data: *const c_void, length: usize) -> isize {
+/// Goes on with a write that has stopped short on Belay's account: few programs that call `write`
+/// themselves try again.
+fn whole(file: c_int, length: usize, write_from: impl Fn(usize) -> isize) -> isize {
+    let interruptions = || thread::local().interruptions.load(Relaxed);
+    // The journal makes room on a full disk only once a write has failed. At a size limit, though,
+    // a second write would raise `SIGXFSZ`.
+    let may_find_room = || {
+        written(file, -1, length).and_then(Change::examine).is_some()
+            && getrlimit(Resource::Fsize).current.is_none()
+    };
+    let errno_before = errno();
     let mut done = 0;
     loop {
-        let (rest, left) = (data.wrapping_byte_add(done), length - done);
-        let before = thread::local().interruptions.load(Relaxed);
-        let count = cancellable(written(file, -1, left), system_call!(SYS_write, file, rest, left));
-        let Ok(count) = usize::try_from(count) else {
-            return if done == 0 { count } else { done.cast_signed() };
-        };
-        done += count;
+        let before = interruptions();
+        match usize::try_from(write_from(done)) {
+            Err(_) if done == 0 => return -1,
+            Err(_) | Ok(0) => break,
+            Ok(count) => done += count,
+        }
         // A snapshot's signal cuts a write to a full pipe or terminal short.
-        if count == left || thread::local().interruptions.load(Relaxed) == before {
-            return done.cast_signed();
+        if done == length || interruptions() == before && !may_find_room() {
+            break;
         }
     }
+    set_errno(errno_before);
+    done.cast_signed()
+}
+
+unsafe extern "C" fn write(file: c_int, data: *const u8, length: usize) -> isize {
+    whole(file, length, |done| {
+        let (data, length) = (data.wrapping_add(done), length - done);
+        cancellable(written(file, -1, length), system_call!(SYS_write, file, data, length))
+    })
 }
 
 unsafe extern "C" fn write_nocancel(file: c_int, data: *const c_void, length: usize) -> isize {
     journalled(written(file, -1, length), system_call!(SYS_write, file, data, length))
 }
 
-unsafe extern "C" fn pwrite(file: c_int, data: *const c_void, length: usize, at: off_t) -> isize {
-    cancellable(written(file, at, length), system_call!(SYS_pwrite64, file, data, length, at))
+unsafe extern "C" fn pwrite(file: c_int, data: *const u8, length: usize, at: off_t) -> isize {
+    whole(file, length, |done| {
+        let (data, length) = (data.wrapping_add(done), length - done);
+        let at = at.saturating_add_unsigned(done as u64);
+        cancellable(written(file, at, length), system_call!(SYS_pwrite64, file, data, length, at))
+    })
 }
 
 /// # Safety
