@@ -121,3 +121,9 @@ fn child_process_is_refused() {
     let program = need!(Flavor::OpenMpi4).compile("state/child_process.c");
     refused_while_held(Site::new().run(program).start(), "child");
 }
+
+#[test]
+fn ranks_that_always_run_a_command() {
+    let program = need!(Flavor::OpenMpi4).compile("state/constant_commands.c");
+    restore_at_gate(Site::new().run(program).start());
+}

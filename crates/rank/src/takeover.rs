@@ -5,9 +5,11 @@
 //! failing that, the one that calls `MPI_Init` is.
 
 use std::convert::Infallible;
+use std::ffi::CStr;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, fs, io};
 
 use belay_control::parked::{MESSAGE_BYTES, TakeoverStep};
@@ -20,10 +22,29 @@ use crate::{link, snapshot};
 /// The value of [`RESTORING_VARIABLE`] in a process that had got as far as `MPI_Init`.
 const CERTAIN: &str = "certain";
 
+/// Whether this process belongs to a wrapper script that is being run again.
+static IS_REPEAT: AtomicBool = AtomicBool::new(false);
+
 /// Returns only if this process is not the one. It must have one thread.
 pub fn at_start() {
     if let Some(value) = env::var_os(RESTORING_VARIABLE) {
         offer(value == CERTAIN).unwrap_or_else(|error| fail(&error));
+        IS_REPEAT.store(true, Relaxed);
+    }
+}
+
+/// Moves a wrapper script into the directory that has taken the place of its own: after `mv d old;
+/// mkdir d; cd d`, the rollback has removed the new `d` and brought back the rank's.
+/// Async-signal-safe, since shells wait in their handlers.
+pub fn reenter_working_directory() {
+    if !IS_REPEAT.load(Relaxed) {
+        return;
+    }
+    let mut path = [0_u8; libc::PATH_MAX as usize];
+    let length = rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self/cwd", &mut path);
+    if let Some(end) = path[..length.unwrap_or(0)].strip_suffix(b" (deleted)").map(<[u8]>::len) {
+        path[end] = 0;
+        let _ = CStr::from_bytes_until_nul(&path).map(rustix::process::chdir);
     }
 }
 

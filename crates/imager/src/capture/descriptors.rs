@@ -146,6 +146,8 @@ impl Description<'_> {
                 self.assumptions.named.push((lent.name.clone().into(), lent.status.st_ino));
                 Object::Path(lent.name.clone())
             }
+            // Whoever removes a tree holds its directories for a moment longer.
+            FileType::Directory => return Err(Refusal { passing: true, ..unsavable(lent) }),
             _ => return Err(unsavable(lent)),
         }))
     }

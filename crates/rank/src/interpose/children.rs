@@ -1,5 +1,5 @@
 //! Stops a wrapper script at the moment when it learns that the rank was killed. It would
-//! otherwise run its next lines on unfinished output.
+//! otherwise run its next lines on unfinished output. Other parts, too, learn here of a child's end.
 
 use std::ffi::c_int;
 use std::io;
@@ -10,7 +10,7 @@ use libc::{pid_t, rusage, siginfo_t};
 
 use super::with_errno;
 use crate::x86_64::syscall;
-use crate::{link, patch, snapshot};
+use crate::{link, patch, snapshot, takeover};
 
 /// Replaced in place, so that `system` and `pclose` are seen too.
 ///
@@ -23,6 +23,12 @@ pub unsafe fn install() -> io::Result<()> {
         patch::redirect(c"waitpid", waitpid as _)?;
         patch::redirect(c"waitid", waitid as _)
     }
+}
+
+fn reaped(pid: pid_t, killed_by: Option<c_int>) {
+    killed_by.into_iter().for_each(|signal| report(pid, signal));
+    takeover::reenter_working_directory();
+    snapshot::child_was_reaped();
 }
 
 fn report(pid: pid_t, signal: c_int) {
@@ -44,10 +50,8 @@ unsafe extern "C" fn wait4(
     unsafe {
         let child = with_errno(syscall(libc::SYS_wait4, arguments));
         if child > 0 {
-            if libc::WIFSIGNALED(found) {
-                report(child, libc::WTERMSIG(found));
-            }
             status.as_mut().into_iter().for_each(|status| *status = found);
+            reaped(child, libc::WIFSIGNALED(found).then(|| libc::WTERMSIG(found)));
         }
         child
     }
@@ -64,9 +68,10 @@ unsafe extern "C" fn waitid(kind: c_int, id: c_int, info: *mut siginfo_t, option
     unsafe {
         let result = with_errno(syscall(libc::SYS_waitid, arguments));
         if let (0, Some(info)) = (result, info.as_ref())
-            && matches!(info.si_code, libc::CLD_KILLED | libc::CLD_DUMPED)
+            && info.si_pid() != 0
         {
-            report(info.si_pid(), info.si_status());
+            let was_killed = matches!(info.si_code, libc::CLD_KILLED | libc::CLD_DUMPED);
+            reaped(info.si_pid(), was_killed.then(|| info.si_status()));
         }
         result
     }

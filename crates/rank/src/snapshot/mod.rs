@@ -4,6 +4,7 @@
 //! and does not allocate. Whatever it leaves in memory is in the image, which is how the kernel's
 //! state for threads, signals and timers is saved.
 
+mod commands;
 mod conversation;
 mod parking;
 mod process_state;
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicU32, compiler_fence};
 use belay_control::Epoch;
 use belay_control::rank::{SNAPSHOT_SIGNAL, STACK_WANTED};
 use belay_fabric::Wiring;
+pub use commands::child_was_reaped;
 pub use signals::block_all;
 pub use thread_state::unregister_from_kernel;
 
@@ -107,7 +109,7 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
     let local = thread::local();
     if local.delays.load(Relaxed) > 0 {
         local.owes_snapshot.store(true, Relaxed);
-    } else if !parking::follow() {
+    } else if !parking::follow() && !commands::put_off() {
         belay_fabric::request_snapshot(WANTED.load(SeqCst));
     }
     if !signals::another_handler_is_due(&context.uc_sigmask) {
@@ -122,6 +124,7 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
 /// The provider calls it with its lock held, so there is one call at a time.
 pub fn take(epoch: Epoch) -> Option<Wiring<'static>> {
     let _mask = block_all();
+    commands::settle();
     let started = clocks::real(libc::CLOCK_MONOTONIC);
     let outcome = parking::park_others().and_then(|parked| save(epoch, started, &parked));
     outcome.unwrap_or_else(|reason| {
