@@ -17,6 +17,7 @@ mod slot;
 mod staging;
 mod symbols;
 mod system;
+mod wrapper;
 
 use std::io;
 use std::process::ExitCode;

@@ -24,6 +24,7 @@ use crate::calls::Caller;
 use crate::cannot;
 use crate::input::Input;
 use crate::node::{Incarnation, Node};
+use crate::wrapper::Given;
 
 pub struct Recovery {
     epoch: Epoch,
@@ -157,7 +158,13 @@ impl Node<'_> {
         recovery.waiting.insert(rank, caller);
         if recovery.waiting.len() == recovery.images.len() {
             let epoch = recovery.epoch;
+            let given = recovery.waiting.iter().zip(recovery.images.values());
+            let given: Vec<_> = given
+                .map(|((&rank, caller), image)| (rank, Given::to(caller.process, image.process())))
+                .collect();
             self.after_rollback(epoch, move |node| {
+                let warning = given.iter().find_map(|(rank, given)| given.warning(*rank));
+                warning.into_iter().for_each(|warning| node.tell(Event::Notice(warning)));
                 if let Err(problem) = node.start_restorers() {
                     node.unusable(epoch, problem, false);
                 }
@@ -233,5 +240,5 @@ impl Node<'_> {
 }
 
 fn of_rank(rank: Rank, problem: Problem) -> Problem {
-    Problem { cause: format!("rank {rank} cannot be restored: {}", problem.cause), ..problem }
+    Problem { cause: format!("rank {rank}: {}", problem.cause), ..problem }
 }

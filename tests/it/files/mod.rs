@@ -108,6 +108,31 @@ fn wrapper_script_that_shares_its_output_with_the_program() {
 }
 
 #[test]
+fn wrapper_script_that_makes_its_directory_anew() {
+    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
+    let body = "mv $out $out.old; mkdir $out; cd $out; (cd ../..; exec $0) >log; cp log copy";
+    let site = wrapper_runs_once(&program, body);
+    assert_eq!(site.read("out/shell-0/copy"), site.read("out/shell-0/log"));
+}
+
+#[test]
+fn wrapper_script_that_makes_up_names_is_warned_of() {
+    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
+    for (script, is_warned) in
+        [("$0 >log.$$", true), ("$0 $$", true), ("$0 x >log.$PMI_RANK", false)]
+    {
+        let site = Site::new();
+        let script = format!("{script}; true");
+        let job = site.run("sh").args(["-c", &script, program.to_str().unwrap()]).start();
+        run_past_checkpoint(&job, 0);
+        job.kill_and_recover(0);
+        open_all_gates(&site);
+        let outcome = job.finish().success();
+        assert_eq!(outcome.stderr.contains("mktemp"), is_warned, "{outcome}");
+    }
+}
+
+#[test]
 fn a_foreign_change_is_kept_and_named() {
     let program = need!(Flavor::OpenMpi4).compile("files/output.c");
     let site = Site::new();
