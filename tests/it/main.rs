@@ -5,6 +5,7 @@ mod harness;
 
 mod commands;
 mod files;
+mod limits;
 mod messages;
 mod mpis;
 mod recovery;

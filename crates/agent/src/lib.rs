@@ -23,7 +23,7 @@ use std::io;
 use std::process::ExitCode;
 
 use belay_control::node::{Event, Job};
-use belay_control::{Problem, stream};
+use belay_control::{Problem, limits, stream};
 
 use crate::node::{Node, Supervisor};
 
@@ -44,8 +44,11 @@ pub fn run() -> ExitCode {
 }
 
 /// Makes the problem for an error that stopped the agent from doing `what`.
-fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Problem {
-    move |error| Problem::new(format!("cannot {what}: {error}"))
+fn cannot<E: std::error::Error + 'static>(what: &str) -> impl FnOnce(E) -> Problem {
+    move |error| Problem {
+        cause: format!("cannot {what}: {error}"),
+        hint: limits::remedy(&error).map(Into::into),
+    }
 }
 
 /// Maps each rank's item on a thread of its own.

@@ -80,6 +80,9 @@ enum Source {
 impl<'a> Node<'a> {
     pub fn new(job: Job, supervisor: &'a Supervisor) -> Result<Self, Problem> {
         let open_files = process::getrlimit(Resource::Nofile);
+        if process::getrlimit(Resource::As).current.is_some() {
+            system::share_one_heap();
+        }
         let (children, (mailbox, inbox)) = (|| {
             process::setrlimit(
                 Resource::Nofile,

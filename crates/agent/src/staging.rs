@@ -65,11 +65,25 @@ fn own_bytes(process: Proc) -> u64 {
     ["RssAnon", "VmSwap", "HugetlbPages"].iter().filter_map(|key| bytes_field(&status, key)).sum()
 }
 
+/// How much more a process may map under its `ulimit -v`.
+fn address_space_left(process: Proc) -> u64 {
+    let left = || {
+        let limits = process.text("limits").ok()?;
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max address space"))?;
+        let limit: u64 = line.split_whitespace().next()?.parse().ok()?;
+        Some(limit.saturating_sub(bytes_field(&process.text("status").ok()?, "VmSize")?))
+    };
+    left().unwrap_or(u64::MAX)
+}
+
 impl Node<'_> {
     pub fn prepare(&mut self) {
         let areas = &mut self.checkpoints.areas;
         // Staging takes at most half of what the job leaves free.
-        let budget = (memory::available_bytes() + areas.resident_bytes()) / 2;
+        let free = memory::available_bytes() + areas.resident_bytes();
+        let agent = Proc(std::process::id().cast_signed());
+        let mapped = areas.idle.values().map(Staging::capacity).sum();
+        let budget = free.min(address_space_left(agent).saturating_add(mapped)) / 2;
         let mut needs = Vec::new();
         for (&rank, slot) in &self.slots {
             let area = areas.take(rank);
@@ -77,13 +91,13 @@ impl Node<'_> {
                 let own = own_bytes(mpi.process);
                 // Shared memory and unnamed files show only in the last snapshot.
                 let extra = area.as_ref().map_or(0, Staging::bytes_from_files);
-                needs.push((rank, own + extra, area));
+                needs.push((rank, own + extra, address_space_left(mpi.process) / 2, area));
             }
         }
         let image_bytes: u64 = needs.iter().map(|need| need.1).sum();
-        let resize = move |(rank, bytes, area): (Rank, u64, Option<Staging>)| {
+        let resize = move |(rank, bytes, room, area): (Rank, u64, u64, Option<Staging>)| {
             let share = u128::from(budget) * u128::from(bytes) / u128::from(image_bytes.max(1));
-            let limit = u64::try_from(share).unwrap_or(budget).max(SMALL_BYTES);
+            let limit = u64::try_from(share).unwrap_or(budget).min(room).max(SMALL_BYTES);
             // Room to grow costs nothing until it is used, and a new area costs a great deal.
             let fits = |area: &Staging| {
                 area.capacity() >= (bytes + bytes / 16).min(limit / 2)

@@ -29,9 +29,11 @@ fn signal_set(signals: &[i32]) -> libc::sigset_t {
 /// Turns `SIGCHLD` into something to poll. Call it before any thread is started.
 ///
 /// Requests to end are blocked too: a batch system sends them to every process, and it is for the
-/// supervisor to decide what happens then.
+/// supervisor to decide what happens then. So is `SIGXFSZ`, to turn it into an error that can be
+/// explained.
 pub fn watch_children() -> io::Result<OwnedFd> {
-    let blocked = signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGHUP, libc::SIGINT]);
+    let blocked =
+        signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGXFSZ]);
     // SAFETY: the sets are valid, and the descriptor is new.
     unsafe {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
@@ -40,6 +42,12 @@ pub fn watch_children() -> io::Result<OwnedFd> {
         let number = libc::signalfd(-1, &signal_set(&[libc::SIGCHLD]), flags);
         check(number).map(|()| OwnedFd::from_raw_fd(number))
     }
+}
+
+/// Keeps `malloc` from reserving 64 MiB of address space for each thread.
+pub fn share_one_heap() {
+    // SAFETY: it only changes a setting.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// Sends the snapshot signal, carrying `value`, to the process behind `pidfd`.
@@ -73,6 +81,8 @@ pub struct Birthright {
 
 pub fn give(command: &mut Command, birthright: Birthright) {
     let agent = process::getpid();
+    let limit = birthright.open_files.current.and_then(|limit| i32::try_from(limit).ok());
+    let lifeline = limit.map_or(LIFELINE, |limit| LIFELINE.min(limit - 1));
     let prepare = move || {
         process::setsid()?;
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -86,7 +96,7 @@ pub fn give(command: &mut Command, birthright: Birthright) {
         // were leaked to Belay would make every checkpoint fail, so none is passed on.
         unsafe {
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            check(libc::fcntl(birthright.lifeline.as_raw_fd(), libc::F_DUPFD, LIFELINE))?;
+            check(libc::fcntl(birthright.lifeline.as_raw_fd(), libc::F_DUPFD, lifeline))?;
             check(libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut()))?;
         }
         Ok(process::setrlimit(Resource::Nofile, birthright.open_files)?)

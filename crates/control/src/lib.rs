@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 pub mod layout;
+pub mod limits;
 pub mod node;
 pub mod packet;
 pub mod parked;

@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use belay_control::Problem;
 use belay_control::parked::{Instruction, Introduction};
+use belay_control::{Problem, limits};
 use belay_image::Writer;
 use belay_image::process::{Process, Role};
 
@@ -54,10 +54,7 @@ impl<E: Into<io::Error>> From<E> for Refusal {
                 "the job directory must be writable, and the program must not make itself \
                  undumpable (PR_SET_DUMPABLE)",
             ),
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                problem.hint("free some space in the job directory's file system")
-            }
-            _ => problem,
+            _ => Problem { hint: limits::remedy(&error).map(Into::into), ..problem },
         };
         Self { problem, passing: false }
     }

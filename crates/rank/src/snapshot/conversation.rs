@@ -10,6 +10,7 @@ use belay_control::rank::{Placement, Request};
 use belay_control::{Epoch, Rank, packet, staging};
 use belay_fabric::Wiring;
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::parking;
 use crate::raw::Table;
@@ -33,6 +34,10 @@ pub fn decline(epoch: Epoch, reason: &str) {
 pub fn be_imaged(epoch: Epoch, started: i64) {
     // The agent notices a broken conversation itself, and the rank is unharmed by one.
     let _ = converse(epoch, started);
+    // Under `ulimit -v` the area would take the place of the program's next allocation.
+    if getrlimit(Resource::As).current.is_some() {
+        let _ = unmap();
+    }
 }
 
 fn converse(epoch: Epoch, started: i64) -> io::Result<()> {
@@ -77,13 +82,18 @@ fn map(area: &OwnedFd, identity: u64, length: u64) -> rustix::io::Result<()> {
     if (STAGING_IDENTITY.load(Relaxed), STAGING_LENGTH.load(Relaxed)) == (identity, length) {
         return Ok(());
     }
-    if let old_length @ 1.. = STAGING_LENGTH.swap(0, Relaxed) {
-        // SAFETY: only `copy` uses this mapping.
-        unsafe { rustix::mm::munmap(STAGING_ADDRESS.load(Relaxed) as _, old_length)? };
-    }
+    unmap()?;
     STAGING_ADDRESS.store(staging::map(area, length)?.addr(), Relaxed);
     STAGING_LENGTH.store(length, Relaxed);
     STAGING_IDENTITY.store(identity, Relaxed);
+    Ok(())
+}
+
+fn unmap() -> rustix::io::Result<()> {
+    if let length @ 1.. = STAGING_LENGTH.swap(0, Relaxed) {
+        // SAFETY: only `copy` uses this mapping.
+        unsafe { rustix::mm::munmap(STAGING_ADDRESS.load(Relaxed) as _, length)? };
+    }
     Ok(())
 }
 
