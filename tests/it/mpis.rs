@@ -247,6 +247,21 @@ fn programs_that_cannot_be_protected_are_refused_at_once() {
 }
 
 #[test]
+fn script_that_changes_the_preloads() {
+    let program = need!(Flavor::OpenMpi4).compile("mpis/sum.c");
+    for change in ["unset LD_PRELOAD", "export LD_PRELOAD=libm.so.6"] {
+        let script = format!("{change}; \"$0\"; true");
+        open_site()
+            .run("sh")
+            .args(["-c", &script])
+            .args([&program])
+            .finish()
+            .success()
+            .prints(TOTAL);
+    }
+}
+
+#[test]
 fn wrappers_are_let_through() {
     let program = need!(Flavor::OpenMpi4).compile("mpis/sum.c");
     for [wrapper, argument] in [["env", "A=1"], ["nice", "-1"], ["timeout", "600"]] {

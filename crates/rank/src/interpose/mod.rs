@@ -4,6 +4,7 @@
 //! cancelled in hold nothing that needs dropping, so glibc can unwind through them.
 
 mod children;
+mod exec;
 mod ids;
 mod masks;
 mod time;
@@ -81,6 +82,7 @@ pub unsafe fn install() -> io::Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         children::install()?;
+        exec::install()?;
         ids::install()
     }
 }

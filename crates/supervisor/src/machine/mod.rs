@@ -291,7 +291,8 @@ impl Machine {
                     problem.cause
                 );
                 let problem = Problem::new(cause).hint(
-                    "Belay protects dynamically linked MPI programs; try `belay doctor PROG`",
+                    "Belay protects dynamically linked MPI programs, and a script must pass its \
+                     environment on to them; try `belay doctor PROG`",
                 );
                 self.end(Ending::Failed { code: *code, problem });
             }
