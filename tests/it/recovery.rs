@@ -226,6 +226,21 @@ fn killed_supervisor_leaves_nothing_and_resumes(mpi: &Mpi) {
     site.resume(&[]).finish().success().prints(&ring_output(2, [1]));
 }
 
+#[test]
+fn ranks_in_a_group_of_their_own_die_with_supervisor_and_agent() {
+    let (site, ring) = (Site::new(), need!(Flavor::OpenMpi4).compile("ring.c"));
+    let job = site.run("sh").args(["-c", "timeout 600 $0 100 1; true"]).args([ring]).start();
+    checkpoint_at(&job, "0");
+    job.kill_and_recover(0);
+    let agent = job.agent();
+    // Neither gets the time to clean up after the other.
+    job.signal(Signal::STOP);
+    assert!(agent.signal(Signal::KILL));
+    job.signal(Signal::KILL);
+    job.finish();
+    assert_nothing_runs(&site);
+}
+
 on_each_mpi!(rank_that_has_exited_stays_so);
 fn rank_that_has_exited_stays_so(mpi: &Mpi) {
     let job = Site::new().run(mpi.compile("early_exit.c")).start();

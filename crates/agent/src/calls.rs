@@ -16,7 +16,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use crate::mailbox::Mailbox;
 use crate::node::Node;
 use crate::slot::{MpiProcess, Slot};
-use crate::{cannot, symbols};
+use crate::{cannot, symbols, system};
 
 /// How long a new connection may stay silent before its thread is taken back.
 const GREETING_PATIENCE: Duration = Duration::from_secs(600);
@@ -160,6 +160,12 @@ impl Node<'_> {
             return false;
         };
         slot.mpi = Some(mpi);
+        // `timeout` and `setsid` start a group of their own. The command still dies with the agent.
+        if let Ok([group]) = process.statistics([5])
+            && let Ok(group @ 1..) = i32::try_from(group)
+        {
+            let _ = system::arm_lifeline(slot.lifeline.0.as_fd(), group);
+        }
         self.tell(Event::Process { rank, pid: process.0 });
         true
     }

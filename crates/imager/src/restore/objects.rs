@@ -55,7 +55,9 @@ pub fn make(image: &Verified, supply: &dyn Fn(Role) -> io::Result<OwnedFd>) -> i
             Object::Signals { mask } => signals(mask)?,
             Object::Epoll { .. } => epoll::create(epoll::CreateFlags::CLOEXEC)?,
         };
-        fs::fcntl_setfl(&made, flags & (OFlags::NONBLOCK | OFlags::APPEND))?;
+        // The lifeline works through `O_ASYNC`, which the agent has set.
+        let kept = fs::fcntl_getfl(&made)? & OFlags::ASYNC;
+        fs::fcntl_setfl(&made, kept | flags & (OFlags::NONBLOCK | OFlags::APPEND))?;
         Ok(Some(made))
     };
     let opens = process.opens.iter().map(make_open).collect::<io::Result<_>>()?;
