@@ -11,6 +11,7 @@ mod input;
 mod mailbox;
 mod memory;
 mod node;
+mod open_files;
 mod processes;
 mod recovery;
 mod slot;

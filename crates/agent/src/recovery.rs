@@ -8,6 +8,7 @@ use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use belay_control::node::{Event, MpiUse};
@@ -21,10 +22,10 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::calls::Caller;
-use crate::cannot;
 use crate::input::Input;
 use crate::node::{Incarnation, Node};
 use crate::wrapper::Given;
+use crate::{cannot, open_files};
 
 pub struct Recovery {
     epoch: Epoch,
@@ -122,9 +123,20 @@ impl Node<'_> {
     }
 
     fn check_files(&self) -> Result<(), Problem> {
+        let place = Path::new(&self.job.working_directory);
+        if !place.exists() {
+            let cause = format!("the job's working directory {} is gone", place.display());
+            return Err(Problem::new(cause).hint(
+                "the ranks remember it: move it back, or put a symbolic link to it there, and run \
+                 `belay resume`",
+            ));
+        }
         let mut images = self.recovery.iter().flat_map(|recovery| &recovery.images);
         images.try_for_each(|(&rank, image)| {
-            image.check_files().map_err(|problem| of_rank(rank, problem))
+            let checked = image.check_files().and_then(|()| open_files::check(image.process()));
+            let warnings = checked.map_err(|problem| of_rank(rank, problem))?;
+            warnings.into_iter().for_each(|warning| self.tell(Event::Notice(warning)));
+            Ok(())
         })
     }
 

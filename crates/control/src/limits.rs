@@ -8,7 +8,7 @@ use rustix::io::Errno;
 /// What to do about `error`, if a limit or a full disk has caused it.
 pub fn remedy(error: &(dyn Error + 'static)) -> Option<&'static str> {
     let own = error.downcast_ref::<Errno>().map(|&errno| io::Error::from(errno));
-    let error = own.as_ref().or(error.downcast_ref())?;
+    let Some(error) = own.as_ref().or(error.downcast_ref()) else { return remedy(error.source()?) };
     Some(match error.kind() {
         io::ErrorKind::FileTooLarge => {
             "raise the limit on file size (`ulimit -f`), which covers images and shared memory too"

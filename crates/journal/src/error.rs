@@ -8,7 +8,11 @@ use crate::format::VERSION;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: {cause}", path.display())]
-    Io { path: PathBuf, cause: io::Error },
+    Io {
+        path: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
     #[error("{} is damaged at byte {offset}", path.display())]
     Damaged { path: PathBuf, offset: u64 },
     #[error("{} has format version {found}, and this Belay reads {VERSION}", path.display())]

@@ -133,6 +133,20 @@ fn wrapper_script_that_makes_up_names_is_warned_of() {
 }
 
 #[test]
+fn an_open_file_that_was_removed_or_emptied_is_named() {
+    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
+    let site = Site::new();
+    let job = site.run("sh").args(["-c", "exec $0 >>log.$PMI_RANK"]).args([program]).start();
+    run_past_checkpoint(&job, 0);
+    job.stop();
+    open_all_gates(&site);
+    fs::remove_file(site.path("log.0")).unwrap();
+    site.resume(&[]).finish().code(1).says("log.0 open, which is gone").says("hint:");
+    site.write("log.0", "");
+    site.resume(&[]).finish().success().says("log.0 has 0 bytes");
+}
+
+#[test]
 fn a_foreign_change_is_kept_and_named() {
     let program = need!(Flavor::OpenMpi4).compile("files/output.c");
     let site = Site::new();
