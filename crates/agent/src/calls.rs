@@ -16,7 +16,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use crate::mailbox::Mailbox;
 use crate::node::Node;
 use crate::slot::{MpiProcess, Slot};
-use crate::{cannot, symbols, system};
+use crate::{cannot, symbols, system, wrapper};
 
 /// How long a new connection may stay silent before its thread is taken back.
 const GREETING_PATIENCE: Duration = Duration::from_secs(600);
@@ -86,6 +86,14 @@ fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
             let reason = packet::receive(socket, &mut buffer, drop)?;
             mailbox.post(move |node| node.not_parked(rank, epoch, reason));
         }
+        Request::Made { directory, existed } => {
+            let path: Vec<u8> = packet::receive(socket, &mut buffer, drop)?;
+            let path = wrapper::resolve(caller.process, directory, &path)?;
+            mailbox.post(move |node| {
+                let is_made = node.script_made(rank, path, existed);
+                let _ = packet::send(&caller.socket, &mut [0; 8], &is_made, &[]);
+            });
+        }
         Request::Stack => {
             let addresses: Vec<u64> = packet::receive(socket, &mut buffer, drop)?;
             let frames = symbols::name_frames(caller.process, &addresses);
@@ -150,7 +158,9 @@ impl Node<'_> {
             }
             Request::Restored => self.restored(rank, &caller),
             Request::Parked { epoch } => self.parked(rank, epoch, caller),
-            Request::NotParked { .. } | Request::Stack => unreachable!("`greet` takes these"),
+            Request::NotParked { .. } | Request::Made { .. } | Request::Stack => {
+                unreachable!("`greet` takes these")
+            }
         }
     }
 

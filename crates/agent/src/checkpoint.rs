@@ -129,6 +129,7 @@ impl Node<'_> {
         slot.is_parked = true;
         let input_offset = slot.input.as_ref().map_or(0, |input| input.taken());
         let has_finalised = slot.mpi_use == MpiUse::Finalised;
+        let made_by_script = slot.made_by_script.clone();
         let (roles, services) = (slot.roles.clone(), self.services.clone());
         let (job, mailbox) = (self.job.clone(), self.mailbox.clone());
         let holds = self.checkpoints.current(epoch).is_some_and(|current| current.held.is_some());
@@ -154,6 +155,7 @@ impl Node<'_> {
             let held = holds.then_some(parked);
             mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
             (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
+            process.made_by_script = made_by_script;
             checksums.add_to(&mut process);
             let label = Label { job: job.token, epoch, rank };
             let written =

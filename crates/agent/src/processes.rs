@@ -57,6 +57,7 @@ impl Node<'_> {
             mpi_use: MpiUse::Never,
             has_ended: false,
             killed_child: None,
+            made_by_script: Vec::new(),
             outlets,
             input,
             lifeline,

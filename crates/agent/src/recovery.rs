@@ -15,7 +15,7 @@ use belay_control::node::{Event, MpiUse};
 use belay_control::parked::MESSAGE_BYTES;
 use belay_control::rank::{Placement, Reply};
 use belay_control::{Epoch, Problem, Rank, layout, packet};
-use belay_image::process::Role;
+use belay_image::process::{Process, Role};
 use belay_image::{Image, Label};
 use belay_imager::restore::Verified;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -31,6 +31,12 @@ pub struct Recovery {
     epoch: Epoch,
     images: BTreeMap<Rank, Arc<Verified>>,
     waiting: BTreeMap<Rank, Caller>,
+}
+
+impl Recovery {
+    pub fn imaged(&self, rank: Rank) -> Option<&Process> {
+        self.images.get(&rank).map(|image| image.process())
+    }
 }
 
 impl Node<'_> {
@@ -154,7 +160,7 @@ impl Node<'_> {
         );
         let problem = Problem::new(cause.trim_end()).hint(
             "recovery runs a wrapper script's first lines again, with the files as they were at the \
-             checkpoint: make them safe to repeat (`mkdir -p`), then run `belay resume`",
+             checkpoint: make them safe to repeat, then run `belay resume`",
         );
         self.unusable(epoch, of_rank(rank, problem), false);
     }
@@ -215,6 +221,7 @@ impl Node<'_> {
         self.drain_output(rank);
         let slot = self.slots.get_mut(&rank).ok_or(io::ErrorKind::NotFound)?;
         slot.muted = None;
+        slot.made_by_script.clone_from(&image.process().made_by_script);
         slot.believed_id = Some(image.process().believed_id);
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let (silent, far_end) = socketpair(family, kind, SocketFlags::CLOEXEC, None)?;

@@ -1,5 +1,6 @@
 //! One rank in one incarnation: its processes and the descriptors that it was given.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -27,6 +28,8 @@ pub struct Slot {
     pub has_ended: bool,
     /// The signal that killed a child of a wrapper script before the MPI process was known.
     pub killed_child: Option<i32>,
+    /// The directories and links that the wrapper script made before the MPI process was known.
+    pub made_by_script: Vec<OsString>,
     pub outlets: [Outlet; 2],
     pub input: Option<Input>,
     pub lifeline: (OwnedFd, OwnedFd),

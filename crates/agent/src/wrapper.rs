@@ -1,15 +1,45 @@
-//! Notices a wrapper script that, run again for a recovery, has made up other names than before.
-//!
-//! The restored rank keeps the old names, so the script's later lines would miss its results.
+//! Compares what a wrapper script does, when it is run again for a recovery, with what it did.
 
-use std::fs;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use belay_control::{Problem, Rank};
 use belay_image::process::Process;
 use belay_imager::proc::Proc;
 
-/// What a script has given to the process that is about to be taken over.
+use crate::node::Node;
+
+/// Every image holds the list, and a script may unpack a whole tree.
+const MAX_MADE: usize = 4096;
+
+/// The full name of the directory entry that `process` calls `path`, from its descriptor `directory`.
+pub fn resolve(process: Proc, directory: i32, path: &[u8]) -> io::Result<OsString> {
+    let link = if directory == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{directory}") };
+    let path = process.path(&link).join(OsStr::from_bytes(path));
+    let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(fs::canonicalize(path.parent().unwrap_or(Path::new("/")))?.join(name).into())
+}
+
+impl Node<'_> {
+    /// Notes that a script has made `path`. One that `existed` counts as made too, once, if this
+    /// script made it the first time.
+    pub fn script_made(&mut self, rank: Rank, path: OsString, existed: bool) -> bool {
+        let slot = self.slots.get_mut(&rank).filter(|slot| slot.mpi_pid().is_none());
+        let Some(made) = slot.map(|slot| &mut slot.made_by_script) else { return !existed };
+        let imaged = self.recovery.as_ref().and_then(|recovery| recovery.imaged(rank));
+        let made_before = || imaged.is_some_and(|imaged| imaged.made_by_script.contains(&path));
+        let is_made = !existed || made_before() && !made.contains(&path);
+        if is_made && made.len() < MAX_MADE {
+            made.push(path);
+        }
+        is_made
+    }
+}
+
+/// What a script has given to the process that is about to be taken over. If it has made up other
+/// names than before, its later lines will miss the results of the rank, which keeps the old ones.
 pub struct Given {
     /// Its working directory and open files.
     paths: Vec<PathBuf>,

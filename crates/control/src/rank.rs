@@ -67,6 +67,9 @@ pub enum Request {
     Stack,
     /// Answered by the kernel's id, as an `i32`, for what may be a restored rank's old one.
     RealId { pid: i32 },
+    /// A script has made a directory or a link, or found that it `existed`. A packet with its path
+    /// from the descriptor `directory` follows. Answered by a `bool`: is it to count as made?
+    Made { directory: i32, existed: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -19,6 +19,8 @@ pub struct Process {
     /// The process id that the program knows, which is its first.
     pub believed_id: i32,
     pub has_finalised: bool,
+    /// The directories and links that its wrapper script had made before starting it.
+    pub made_by_script: Vec<OsString>,
     /// Where the restorer hands over to the rank library.
     pub entry: u64,
     /// The addresses that `PR_SET_MM_MAP` takes, in its order.

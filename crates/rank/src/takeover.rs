@@ -33,11 +33,15 @@ pub fn at_start() {
     }
 }
 
+pub fn is_repeat() -> bool {
+    IS_REPEAT.load(Relaxed)
+}
+
 /// Moves a wrapper script into the directory that has taken the place of its own: after `mv d old;
 /// mkdir d; cd d`, the rollback has removed the new `d` and brought back the rank's.
 /// Async-signal-safe, since shells wait in their handlers.
 pub fn reenter_working_directory() {
-    if !IS_REPEAT.load(Relaxed) {
+    if !is_repeat() {
         return;
     }
     let mut path = [0_u8; libc::PATH_MAX as usize];

@@ -116,6 +116,15 @@ fn wrapper_script_that_makes_its_directory_anew() {
 }
 
 #[test]
+fn wrapper_script_that_expects_its_directory_to_be_new() {
+    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
+    let body = "set -e; mkdir $out; ln -s log $out/link; mkdir $out || echo twice >$out/again; \
+        n=0; until mkdir $out/$n; do n=$((n + 1)); done; $0 >$out/log; echo after >$out/$n/end";
+    let site = wrapper_runs_once(&program, body);
+    assert_eq!(site.read("out/shell-1/0/end"), "after\n");
+}
+
+#[test]
 fn wrapper_script_that_makes_up_names_is_warned_of() {
     let program = need!(Flavor::OpenMpi4).compile("files/output.c");
     for (script, is_warned) in

@@ -9,6 +9,7 @@ mod attributes;
 mod content;
 mod names;
 mod open;
+mod remaking;
 
 use std::ffi::{CStr, c_char, c_int, c_long};
 use std::io;

@@ -6,6 +6,7 @@ use belay_journal::{Change, Target};
 use libc::{AT_FDCWD, dev_t, mode_t};
 use rustix::io::Errno;
 
+use super::remaking::forgive;
 use super::{Hook, fail, journalled, named, narrow, system_call};
 
 // `remove`, `mkstemp`, `mkdtemp`, `mkfifo` and `shm_unlink` call these.
@@ -87,8 +88,9 @@ unsafe extern "C" fn mkdir(path: Path, mode: mode_t) -> c_int {
 
 unsafe extern "C" fn mkdirat(directory: c_int, path: Path, mode: mode_t) -> c_int {
     // SAFETY: the caller's promise.
-    let change = unsafe { entry(directory, path) }.map(Change::MakeDirectory);
-    narrow(journalled(change, system_call!(SYS_mkdirat, directory, path, mode)))
+    let target = unsafe { entry(directory, path) };
+    let change = target.map(Change::MakeDirectory);
+    forgive(target, narrow(journalled(change, system_call!(SYS_mkdirat, directory, path, mode))))
 }
 
 unsafe extern "C" fn link(old: Path, new: Path) -> c_int {
@@ -117,8 +119,12 @@ unsafe extern "C" fn symlink(content: Path, path: Path) -> c_int {
 
 unsafe extern "C" fn symlinkat(content: Path, directory: c_int, path: Path) -> c_int {
     // SAFETY: the caller's promise.
-    let change = unsafe { entry(directory, path) }.map(Change::Create);
-    narrow(journalled(change, system_call!(SYS_symlinkat, content, directory, path)))
+    let target = unsafe { entry(directory, path) };
+    let change = target.map(Change::Create);
+    forgive(
+        target,
+        narrow(journalled(change, system_call!(SYS_symlinkat, content, directory, path))),
+    )
 }
 
 unsafe extern "C" fn mknodat(directory: c_int, path: Path, mode: mode_t, device: dev_t) -> c_int {

@@ -10,5 +10,5 @@ mod segments;
 mod symbols;
 mod yielding;
 
-pub use lifecycle::is_hidden;
+pub use lifecycle::{has_joined, is_hidden};
 pub use yielding::yield_for;
