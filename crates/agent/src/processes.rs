@@ -120,9 +120,20 @@ impl Node<'_> {
         let Some(slot) = self.slots.get_mut(&rank) else { return };
         let Some(mpi) = slot.mpi.take() else { return };
         slot.former_mpi = Some(mpi.process);
-        if let Ok([status]) = mpi.process.statistics([52])
-            && let Ok(signal @ 1..) = i32::try_from(status & 0x7f)
-        {
+        if let Some(signal) = fatal_signal(mpi.process) {
+            self.died(rank, Some(signal));
+        }
+    }
+
+    /// Before a rank's error is passed on: inside `MPI_Init` it may be the echo of another's
+    /// death, whose connections close before the agent is told.
+    fn notice_deaths(&mut self) {
+        let dying =
+            self.slots.iter().filter(|(_, slot)| !slot.has_ended).find_map(|(&rank, slot)| {
+                let process = slot.mpi_pid().filter(|process| process.is_dying())?;
+                Some((rank, fatal_signal(process)?))
+            });
+        if let Some((rank, signal)) = dying {
             self.died(rank, Some(signal));
         }
     }
@@ -142,12 +153,16 @@ impl Node<'_> {
     }
 
     pub fn aborted(&mut self, rank: Rank, code: i32) {
+        self.notice_deaths();
         if self.end(rank) {
             self.tell(Event::Aborted { rank, code });
         }
     }
 
     fn exited(&mut self, rank: Rank, code: i32) {
+        if code != 0 {
+            self.notice_deaths();
+        }
         let slot = &self.slots[&rank];
         let (mpi, was_wrapped) =
             (slot.mpi_use, slot.mpi_pid().is_some_and(|mpi| mpi != slot.command));
@@ -185,6 +200,12 @@ impl Node<'_> {
             let _ = process::kill_process_group(group, Signal::KILL);
         }
     }
+}
+
+/// The signal that is ending `process`, which shows until its parent has waited for it.
+fn fatal_signal(process: Proc) -> Option<i32> {
+    let [status] = process.statistics([52]).ok()?;
+    i32::try_from(status & 0x7f).ok().filter(|&signal| signal != 0)
 }
 
 /// Kills and waits for every process below the agent, which adopts those whose parents have gone.

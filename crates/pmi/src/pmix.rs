@@ -1,7 +1,7 @@
 //! OpenPMIx's server, from the library that the ranks' own MPI uses.
 //!
-//! Ranks use it only inside `MPI_Init`, and all of them are on this node, so it needs no help from
-//! its host: it completes fences by itself, and answers "not supported" to everything else.
+//! Ranks use it only inside `MPI_Init`, and all of them are on this node, so it needs little help from
+//! its host: it completes fences, and answers "not supported" to everything else.
 
 use std::env;
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
@@ -18,8 +18,43 @@ use belay_mpi_abi::settings::{QUICK_HWLOC, misleads};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-/// More slots than any version's `pmix_server_module_t` has, all empty.
-static NO_CALLBACKS: [usize; 64] = [0; 64];
+/// A `pmix_server_module_t`, with more slots than any version has.
+static CALLBACKS: [Option<Fence>; 64] = {
+    let mut slots: [Option<Fence>; 64] = [None; 64];
+    slots[3] = Some(fence);
+    slots
+};
+
+type Fence = unsafe extern "C" fn(
+    *const Process,
+    usize,
+    *const Info,
+    usize,
+    *mut c_void,
+    usize,
+    FenceDone,
+    *mut c_void,
+) -> Status;
+type Release = unsafe extern "C" fn(*mut c_void);
+type FenceDone =
+    unsafe extern "C" fn(Status, *mut c_void, usize, *mut c_void, Release, *mut c_void);
+
+/// Completes a fence with this node's data, there being no other. OpenPMIx calls it, without
+/// checking that it is there, when a rank dies while the others wait in a fence.
+unsafe extern "C" fn fence(
+    _: *const Process,
+    _: usize,
+    _: *const Info,
+    _: usize,
+    data: *mut c_void,
+    bytes: usize,
+    done: FenceDone,
+    context: *mut c_void,
+) -> Status {
+    // SAFETY: the data is the host's to free, and is null or from `malloc`.
+    unsafe { done(pmix::SUCCESS, data, bytes, context, libc::free, data) };
+    pmix::SUCCESS
+}
 
 /// OpenPMIx keeps its state in globals, so a process has one server.
 static SERVER: OnceLock<Result<Server, Problem>> = OnceLock::new();
@@ -31,7 +66,7 @@ const SERVER_SETTINGS: [(&str, &str); 2] = [
     ("PMIX_MCA_psec", "native"),
 ];
 
-type Init = unsafe extern "C" fn(*const usize, *const Info, usize) -> Status;
+type Init = unsafe extern "C" fn(*const Option<Fence>, *const Info, usize) -> Status;
 type RegisterNamespace =
     unsafe extern "C" fn(*const u8, c_int, *const Info, usize, Completion, *mut c_void) -> Status;
 type RegisterClient = unsafe extern "C" fn(
@@ -93,7 +128,7 @@ impl Server {
             Info::new(key::TCP_DISABLE_IPV6, Value::flag(true)),
         ];
         // SAFETY: it copies what it keeps of both arguments.
-        let status = unsafe { init(NO_CALLBACKS.as_ptr(), options.as_ptr(), options.len()) };
+        let status = unsafe { init(CALLBACKS.as_ptr(), options.as_ptr(), options.len()) };
         check("start", status).map(|()| server)
     }
 
