@@ -38,6 +38,14 @@ fn a_repeated_crash_ends_the_job_and_shows_the_stacks() {
 }
 
 #[test]
+fn the_culprit_is_shown_when_fortran_overflows_its_stack() {
+    let program = need!(Flavor::OpenMpi4).compile_with("overflow.f90", &["-O0"]);
+    let small_stack = ["sh", "-c", "ulimit -s 2048 && exec \"$@\"", "sh"];
+    let outcome = Site::new().run(program).under(&small_stack).finish();
+    outcome.code(139).says("rank 1:\n    descend");
+}
+
+#[test]
 fn checkpoints_before_a_crash_do_not_keep_it_going() {
     let site = Site::new();
     let run = conduct(&site, &need!(Flavor::OpenMpi4), &["crash", "500"]).every("0.05s");

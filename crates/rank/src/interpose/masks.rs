@@ -7,7 +7,7 @@ use belay_control::rank::SNAPSHOT_SIGNAL;
 use libc::{sighandler_t, sigset_t};
 
 use super::next;
-use crate::link;
+use crate::{link, stack};
 
 /// A copy of a signal set, or of no set, without the snapshot signal.
 pub struct Stripped(Option<sigset_t>);
@@ -62,7 +62,13 @@ unsafe extern "C" fn sigaction(
     old: *mut libc::sigaction,
 ) -> c_int {
     // SAFETY: the caller's arguments, or fewer.
-    unsafe { real_sigaction(signal, if is_reserved(signal) { ptr::null() } else { new }, old) }
+    unsafe {
+        let handler = new.as_ref().map(|new| new.sa_sigaction);
+        let result =
+            real_sigaction(signal, if is_reserved(signal) { ptr::null() } else { new }, old);
+        handler.into_iter().for_each(|handler| stack::action_was_set(signal, handler));
+        result
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -71,7 +77,9 @@ unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_
         return libc::SIG_DFL;
     }
     // SAFETY: the caller's arguments.
-    unsafe { next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, handler) }
+    let old = unsafe { next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, handler) };
+    stack::action_was_set(number, handler);
+    old
 }
 
 macro_rules! with_stripped_set {

@@ -101,7 +101,7 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
     if info.si_code == libc::SI_QUEUE {
         // SAFETY: a queued signal has a value.
         match Epoch::try_from(unsafe { info.si_value() }.sival_ptr.addr()) {
-            Ok(STACK_WANTED) => stack::report(),
+            Ok(STACK_WANTED) => stack::report_main_thread(info),
             Ok(epoch) => _ = WANTED.fetch_max(epoch, SeqCst),
             Err(_) => {}
         }
