@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use belay_control::{Epoch, layout};
 use rustix::process::Signal;
 
-use crate::harness::{Flavor, Job, Mpi, PATIENCE, Site, campaign, installed, poll, program_source};
+use crate::harness::{
+    Flavor, Job, Launch, Mpi, PATIENCE, Site, campaign, installed, poll, program_source,
+};
 
 /// A ring that waits at `gates` gates, named from "0".
 fn start_ring(site: &Site, ring: &Path, ranks: u32, gates: u32) -> Job {
@@ -239,6 +241,25 @@ fn ranks_in_a_group_of_their_own_die_with_supervisor_and_agent() {
     job.signal(Signal::KILL);
     job.finish();
     assert_nothing_runs(&site);
+}
+
+/// A ring with one gate, which `script` starts as `"$@"`.
+fn wrapped_ring(site: &Site, ring: &Path, script: &str) -> Launch {
+    site.run("sh").args(["-c", script, "sh", ring.to_str().unwrap(), "100", "1"])
+}
+
+#[test]
+fn wrapper_reads_on_where_it_was_in_the_input() {
+    let (site, ring) = (Site::new(), need!(Flavor::OpenMpi4).compile("ring.c"));
+    site.write("input", "before\nafter\n");
+    let input = fs::File::open(site.path("input")).unwrap();
+    // The first line is read only once, as if by the program.
+    let script = r#"[ -e no-fresh-start ] || read -r line; "$@"; cat"#;
+    let job = wrapped_ring(&site, &ring, script).stdin(input).start();
+    checkpoint_at(&job, "0");
+    job.kill_and_recover(0);
+    job.open("0");
+    job.finish().success().prints(&(ring_output(2, 0..=1) + "after\n"));
 }
 
 on_each_mpi!(rank_that_has_exited_stays_so);

@@ -1,10 +1,10 @@
 //! Feeds the job's standard input to rank 0, and knows how much of it the rank has taken.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use belay_control::node::Event;
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 pub struct Input {
@@ -17,18 +17,28 @@ pub struct Input {
 }
 
 impl Input {
-    /// A pipe that starts at `offset`. The supervisor must be sent its [`Input::wish`].
-    pub fn new(offset: u64) -> io::Result<Self> {
+    /// The supervisor must be sent its [`Input::wish`].
+    pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         fcntl_setfl(&writer, OFlags::NONBLOCK)?;
-        Ok(Self { reader, writer: Some(writer), written: offset, unwritten: Vec::new() })
+        Ok(Self { reader, writer: Some(writer), written: 0, unwritten: Vec::new() })
+    }
+
+    /// Makes the input go on from `offset`, which calls for a new wish. The pipe stays the same,
+    /// since a wrapper script reads from it whatever the rank leaves.
+    pub fn seek(&mut self, offset: u64) -> io::Result<()> {
+        let path = format!("/proc/self/fd/{}", self.reader.as_raw_fd());
+        let both = open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+        while matches!(rustix::io::read(&both, &mut [0; 4096]), Ok(1..)) {}
+        (self.writer, self.written, self.unwritten) = (Some(both), offset, Vec::new());
+        Ok(())
     }
 
     pub fn wish(&self) -> Event {
         Event::WantInput { offset: self.written }
     }
 
-    /// Takes the supervisor's answer, unless it was meant for an earlier pipe.
+    /// Takes the supervisor's answer, unless it answers an earlier wish.
     pub fn accept(&mut self, offset: u64, bytes: Vec<u8>) {
         if offset == self.written && self.unwritten.is_empty() {
             self.writer.take_if(|_| bytes.is_empty());

@@ -25,7 +25,7 @@ const SHELL_SIGNAL_BASE: i32 = 128;
 impl Node<'_> {
     pub fn spawn(&mut self, rank: Rank, is_restoring: bool) -> io::Result<()> {
         let outlets = Outlet::both()?;
-        let input = (rank == 0).then(|| Input::new(0)).transpose()?;
+        let input = (rank == 0).then(Input::new).transpose()?;
         let lifeline = pipe_with(PipeFlags::CLOEXEC)?;
         let mut roles = Roles::default();
         roles.add(&outlets[0].writer, Role::Stdout)?;

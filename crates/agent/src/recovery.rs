@@ -22,7 +22,6 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::calls::Caller;
-use crate::input::Input;
 use crate::node::{Incarnation, Node};
 use crate::wrapper::Given;
 use crate::{cannot, open_files};
@@ -234,7 +233,7 @@ impl Node<'_> {
             (Role::Pmi1, self.services.reconnect_pmi1(rank)?),
         ];
         if let Some(input) = &mut slot.input {
-            *input = Input::new(image.process().input_offset)?;
+            input.seek(image.process().input_offset)?;
             supplies.push((Role::Stdin, input.reader.try_clone()?));
             self.supervisor.tell(&input.wish());
         }
