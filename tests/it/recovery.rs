@@ -262,6 +262,27 @@ fn wrapper_reads_on_where_it_was_in_the_input() {
     job.finish().success().prints(&(ring_output(2, 0..=1) + "after\n"));
 }
 
+#[test]
+fn ranks_may_share_a_deleted_file_only_to_read_it() {
+    let ring = need!(Flavor::OpenMpi4).compile("ring.c");
+    let start = |redirection: &str| {
+        let site = Site::new();
+        site.write("shared", "contents");
+        let script = format!(r#"[ -e shared ] && exec 9{redirection}shared; exec "$@""#);
+        let job = wrapped_ring(&site, &ring, &script).start();
+        job.wait_at("0");
+        fs::remove_file(site.path("shared")).unwrap();
+        job
+    };
+    start("<>").site.ask("checkpoint", &[]).failure().says("share memory");
+
+    let job = start("<");
+    checkpoint_at(&job, "0");
+    job.kill_and_recover(0);
+    job.open("0");
+    job.finish().success().prints(&ring_output(2, 0..=1));
+}
+
 on_each_mpi!(rank_that_has_exited_stays_so);
 fn rank_that_has_exited_stays_so(mpi: &Mpi) {
     let job = Site::new().run(mpi.compile("early_exit.c")).start();

@@ -257,11 +257,9 @@ fn check_assumptions(ranks: &BTreeMap<Rank, Assumptions>) -> Result<(), Refusal>
         }
         for claim in &assumptions.private {
             let earlier = claims.entry(claim.file).or_default();
-            let overlapping = earlier.iter().find(|(other, theirs)| {
-                *other != rank
-                    && theirs.bytes.start.max(claim.bytes.start)
-                        < theirs.bytes.end.min(claim.bytes.end)
-            });
+            let overlapping = earlier
+                .iter()
+                .find(|(other, theirs)| *other != rank && theirs.conflicts_with(claim));
             if let Some((other, _)) = overlapping {
                 let cause = format!(
                     "ranks {other} and {rank} share memory through {}",

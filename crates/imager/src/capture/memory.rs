@@ -127,6 +127,7 @@ impl Description<'_> {
                     name: region.name.clone().into(),
                     file: region.file,
                     bytes: region.offset..region.offset + length,
+                    is_writable,
                 });
             }
         }

@@ -85,7 +85,7 @@ impl Surroundings<'_> {
 pub struct Assumptions {
     /// Files that it will open again, with their inodes.
     pub named: Vec<(PathBuf, u64)>,
-    /// Parts of files whose contents it saved, so that no other rank may share them.
+    /// Parts of files whose contents it saved, so that ranks may share them only to read.
     pub private: Vec<Claim>,
 }
 
@@ -95,6 +95,15 @@ pub struct Claim {
     /// Device and inode.
     pub file: (u64, u64),
     pub bytes: Range<u64>,
+    pub is_writable: bool,
+}
+
+impl Claim {
+    /// Whether two ranks with these claims on one file would miss each other's writes.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        (self.is_writable || other.is_writable)
+            && self.bytes.start.max(other.bytes.start) < self.bytes.end.min(other.bytes.end)
+    }
 }
 
 /// A rank that waits for instructions. Dropping this lets it go on.

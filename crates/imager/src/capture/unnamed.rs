@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use belay_image::PAGE_BYTES;
 use belay_image::process::UnnamedFile;
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, seek};
 use rustix::io::Errno;
 
 use super::data::{Data, Source};
@@ -22,6 +22,7 @@ struct Found {
     name: OsString,
     file: (u64, u64),
     opened: Option<Rc<File>>,
+    is_writable: bool,
     /// Without a descriptor: the addresses that show the file, and from which offset.
     views: Vec<(Range<u64>, u64)>,
 }
@@ -49,12 +50,15 @@ impl UnnamedFiles {
         let index = self.index(name, file);
         // Opened anew: the rank's may be write-only, and its offset must not move.
         let opened = File::open(format!("/proc/self/fd/{}", lent.as_raw_fd()))?;
+        self.found[index].is_writable |= fcntl_getfl(lent)?.intersects(OFlags::RWMODE);
         self.found[index].opened = Some(Rc::new(opened));
         Ok(index)
     }
 
     pub fn add_mapping(&mut self, region: &Region, readable: Range<u64>) -> usize {
         let index = self.index(&region.name, region.file);
+        // The flag is set if the mapping can be made writable.
+        self.found[index].is_writable |= region.has_flag("sh");
         self.found[index].views.push((readable, region.offset));
         index
     }
@@ -65,7 +69,7 @@ impl UnnamedFiles {
         assumptions: &mut Assumptions,
     ) -> io::Result<Vec<UnnamedFile>> {
         let mut files = Vec::new();
-        for Found { name, file, opened, views } in self.found {
+        for Found { name, file, opened, is_writable, views } in self.found {
             let mut unnamed = UnnamedFile { bytes: 0, saved: Vec::new() };
             if let Some(opened) = opened {
                 unnamed.bytes = opened.metadata()?.len();
@@ -83,7 +87,8 @@ impl UnnamedFiles {
                     unnamed.saved.push(extent);
                 }
             }
-            assumptions.private.push(Claim { name: name.into(), file, bytes: 0..unnamed.bytes });
+            let bytes = 0..unnamed.bytes;
+            assumptions.private.push(Claim { name: name.into(), file, bytes, is_writable });
             files.push(unnamed);
         }
         Ok(files)
