@@ -84,7 +84,10 @@ fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
     match request {
         Request::NotParked { epoch } => {
             let reason = packet::receive(socket, &mut buffer, drop)?;
-            mailbox.post(move |node| node.not_parked(rank, epoch, reason));
+            mailbox.post(move |node| {
+                node.not_parked(rank, epoch, reason);
+                drop(caller);
+            });
         }
         Request::Made { directory, existed } => {
             let path: Vec<u8> = packet::receive(socket, &mut buffer, drop)?;

@@ -171,20 +171,28 @@ impl Node<'_> {
                 match outcome {
                     Ok(bytes) => node.tell(Event::Saved { rank, epoch, bytes, processor_time }),
                     Err(mut refusal) => {
-                        refusal.passing |= node.unpark(rank);
+                        refusal.passing |= node.has_gone(rank);
                         node.not_saved(rank, epoch, refusal);
+                        node.unpark(rank);
                     }
                 }
             },
         );
     }
 
-    /// Lets the rank's output through again. True if its process has gone meanwhile.
-    fn unpark(&mut self, rank: Rank) -> bool {
-        let Some(slot) = self.slots.get_mut(&rank) else { return true };
+    /// Lets the rank's output and its exit through again.
+    fn unpark(&mut self, rank: Rank) {
+        let Some(slot) = self.slots.get_mut(&rank) else { return };
         slot.is_parked = false;
-        // A process that is being torn down has lost its memory before it is reported dead.
-        slot.mpi.as_ref().is_none_or(|mpi| !takes_snapshot_signal(mpi.process))
+        if let Some(code) = slot.unreported_exit.take() {
+            self.exited(rank, code);
+        }
+    }
+
+    /// A process that is being torn down has lost its memory before it is reported dead.
+    fn has_gone(&self, rank: Rank) -> bool {
+        let mpi = self.slots.get(&rank).and_then(|slot| slot.mpi.as_ref());
+        mpi.is_none_or(|mpi| !takes_snapshot_signal(mpi.process))
     }
 
     fn staged(

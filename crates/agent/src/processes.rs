@@ -64,6 +64,7 @@ impl Node<'_> {
             roles,
             muted: is_restoring.then(Vec::new),
             is_parked: false,
+            unreported_exit: None,
             stack: None,
             unanswered: Vec::new(),
         };
@@ -159,11 +160,16 @@ impl Node<'_> {
         }
     }
 
-    fn exited(&mut self, rank: Rank, code: i32) {
+    pub fn exited(&mut self, rank: Rank, code: i32) {
         if code != 0 {
             self.notice_deaths();
         }
-        let slot = &self.slots[&rank];
+        let Some(slot) = self.slots.get_mut(&rank) else { return };
+        // The supervisor would take the rank for one that had ended before the epoch.
+        if slot.is_parked {
+            slot.unreported_exit = Some(code);
+            return;
+        }
         let (mpi, was_wrapped) =
             (slot.mpi_use, slot.mpi_pid().is_some_and(|mpi| mpi != slot.command));
         // A wrapper that does not load the rank library can only hint with its code.
@@ -195,7 +201,8 @@ impl Node<'_> {
     /// Kills each running rank's process group at once, so that no script sees its child die.
     pub fn kill_groups(&self) {
         // Once a leader has been waited for, its number may be another group's.
-        let groups = self.slots.values().filter(|slot| !slot.has_ended);
+        let groups =
+            self.slots.values().filter(|slot| !slot.has_ended && slot.unreported_exit.is_none());
         for group in groups.filter_map(|slot| Pid::from_raw(slot.command.0)) {
             let _ = process::kill_process_group(group, Signal::KILL);
         }

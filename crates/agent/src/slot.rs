@@ -38,6 +38,8 @@ pub struct Slot {
     pub muted: Option<Vec<u8>>,
     /// Set from the rank's parking until the supervisor has been told, to keep its output in order.
     pub is_parked: bool,
+    /// The code of a command that has exited while `is_parked` was still set.
+    pub unreported_exit: Option<i32>,
     pub stack: Option<Vec<String>>,
     /// Connections of processes that are to wait until they are killed.
     pub unanswered: Vec<OwnedFd>,

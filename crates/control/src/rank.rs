@@ -58,7 +58,8 @@ pub enum Request {
     Takeover { certain: bool },
     /// The rank is parked for a snapshot.
     Parked { epoch: Epoch },
-    /// The rank has passed the epoch without a snapshot. A packet with the reason follows.
+    /// The rank has passed the epoch without a snapshot. A packet with the reason follows, and
+    /// the agent hangs up once it has taken note.
     NotParked { epoch: Epoch },
     /// The rank is back. Answered by a [`Placement`] with the node's shared memory, then by each
     /// rank that has exited as an `Option<Rank>`, then by `None`.

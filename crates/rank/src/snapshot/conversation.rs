@@ -26,8 +26,11 @@ static EXITED: Table<Rank> = Table::new();
 /// Tells the agent that this epoch has no snapshot.
 pub fn decline(epoch: Epoch, reason: &str) {
     // Without an agent nobody is waiting.
-    let _ = link::call(Request::NotParked { epoch })
-        .and_then(|agent| packet::send(&agent, &mut [0; MESSAGE_BYTES], &reason, &[]));
+    let _ = link::call(Request::NotParked { epoch }).and_then(|agent| {
+        packet::send(&agent, &mut [0; MESSAGE_BYTES], &reason, &[])?;
+        // If the rank's exit overtook this news, the epoch would commit without the rank.
+        packet::receive::<()>(&agent, &mut [0], drop)
+    });
 }
 
 /// Follows the agent's instructions until it lets the rank go on, or hangs up.
