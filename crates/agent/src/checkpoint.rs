@@ -70,6 +70,10 @@ impl Node<'_> {
 
     /// Signals the ranks that have yet to park, and says when to look again.
     pub fn tend_checkpoints(&mut self) -> Option<Instant> {
+        // The images that are about to be restored may be in the staging areas.
+        if self.recovery.is_some() {
+            return None;
+        }
         let next_look = self.checkpoints.areas.give_back_if_short();
         let Some(current) = self.checkpoints.current.as_mut() else { return next_look };
         current.unanswered.retain(|rank| self.slots.get(rank).is_some_and(|slot| !slot.has_ended));

@@ -124,8 +124,9 @@ pub fn park_others() -> Result<Parked, &'static str> {
     raw::wait_until(&DEPARTED, |departed| departed == RELEASED.load(SeqCst));
     [&ARRIVED, &REVIVED, &DEPARTED, &RELEASED].iter().for_each(|count| count.store(0, SeqCst));
     signals::forget_taken();
-    RECORDS.store(null_mut(), SeqCst);
+    // In this order, or a latecomer from the last round could list itself and leave.
     ROUND.fetch_add(1, SeqCst);
+    RECORDS.store(null_mut(), SeqCst);
     let parked = Parked(());
     let give_up = clocks::real(libc::CLOCK_MONOTONIC) + PATIENCE_NANOSECONDS;
     let mut is_first = true;
