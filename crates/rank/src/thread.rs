@@ -1,5 +1,7 @@
 //! What the library knows about the calling thread. It may be used in signal handlers.
 
+use std::ffi::c_int;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr, AtomicU32, AtomicU64};
 
 use crate::clocks::Deadline;
@@ -35,4 +37,13 @@ pub fn real_id() -> i32 {
 /// The kernel's id for this process.
 pub fn real_process_id() -> i32 {
     rustix::process::getpid().as_raw_nonzero().get()
+}
+
+pub fn errno() -> c_int {
+    io::Error::last_os_error().raw_os_error().unwrap_or(0)
+}
+
+pub fn set_errno(value: c_int) {
+    // SAFETY: the location is this thread's.
+    unsafe { *libc::__errno_location() = value };
 }

@@ -19,6 +19,8 @@ pub use attachment::forget_attachment;
 use belay_journal::{Call, Change, Outcome, Target};
 use rustix::io::{Errno, Result};
 
+use crate::thread::{errno, set_errno};
+
 /// A function of the C library and its replacement.
 type Hook = (&'static CStr, *const ());
 
@@ -107,15 +109,6 @@ fn narrow(result: isize) -> c_int {
 fn fail(cause: Errno) -> c_int {
     set_errno(cause.raw_os_error());
     -1
-}
-
-fn errno() -> c_int {
-    io::Error::last_os_error().raw_os_error().unwrap_or(0)
-}
-
-fn set_errno(value: c_int) {
-    // SAFETY: the location is this thread's.
-    unsafe { *libc::__errno_location() = value };
 }
 
 /// `None` if the kernel is bound to refuse the number.

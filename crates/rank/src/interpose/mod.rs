@@ -16,6 +16,8 @@ use std::io;
 
 pub use masks::real_sigaction;
 
+use crate::thread::{errno, set_errno};
+
 /// The definition of a function that comes after ours, with the given type.
 ///
 /// [`install`] looks them all up ahead of time, because `dlsym` is not safe in a signal handler.
@@ -85,15 +87,6 @@ pub unsafe fn install() -> io::Result<()> {
         exec::install()?;
         ids::install()
     }
-}
-
-fn errno() -> c_int {
-    io::Error::last_os_error().raw_os_error().unwrap_or(0)
-}
-
-fn set_errno(value: c_int) {
-    // SAFETY: the location is this thread's.
-    unsafe { *libc::__errno_location() = value };
 }
 
 /// A raw system call's result in the C library's convention.

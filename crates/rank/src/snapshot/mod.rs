@@ -95,9 +95,9 @@ pub fn enable() {
 }
 
 extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t`; `errno` is this thread's.
-    let (info, context, errno) =
-        unsafe { (&*info, &*context.cast::<libc::ucontext_t>(), *libc::__errno_location()) };
+    let errno = thread::errno();
+    // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t`.
+    let (info, context) = unsafe { (&*info, &*context.cast::<libc::ucontext_t>()) };
     if info.si_code == libc::SI_QUEUE {
         // SAFETY: a queued signal has a value.
         match Epoch::try_from(unsafe { info.si_value() }.sival_ptr.addr()) {
@@ -115,8 +115,7 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
     if !signals::another_handler_is_due(&context.uc_sigmask) {
         local.interruptions.fetch_add(1, Relaxed);
     }
-    // SAFETY: as above.
-    unsafe { *libc::__errno_location() = errno };
+    thread::set_errno(errno);
 }
 
 /// Takes the snapshot of `epoch`. Returns a second time, with new wiring, in a restored process.
