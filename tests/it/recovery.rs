@@ -283,6 +283,17 @@ fn ranks_may_share_a_deleted_file_only_to_read_it() {
     job.finish().success().prints(&ring_output(2, 0..=1));
 }
 
+#[test]
+fn file_that_cannot_be_opened_again_is_refused() {
+    let site = Site::unprivileged();
+    let ring = site.import(need!(Flavor::OpenMpi4).compile("ring.c"));
+    let job = wrapped_ring(&site, &ring, r#"exec 9>log.$$; chmod 444 log.$$; exec "$@""#).start();
+    job.wait_at("0");
+    site.ask("checkpoint", &[]).failure().says("permissions of").says("log.");
+    job.open("0");
+    job.finish().success().prints(&ring_output(2, 0..=1));
+}
+
 on_each_mpi!(rank_that_has_exited_stays_so);
 fn rank_that_has_exited_stays_so(mpi: &Mpi) {
     let job = Site::new().run(mpi.compile("early_exit.c")).start();

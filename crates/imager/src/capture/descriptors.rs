@@ -8,7 +8,8 @@ use std::path::Path;
 
 use belay_control::parked::{BATCH, Instruction};
 use belay_image::process::{Descriptor, Object, Open};
-use rustix::fs::{FileType, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::fs::{Access, FileType, OFlags, Stat, access, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::io::Errno;
 
 use super::{Description, Refusal, fdinfo};
 
@@ -30,6 +31,23 @@ pub struct Lent {
 impl Lent {
     pub fn number(&self) -> i32 {
         self.descriptors[0].number
+    }
+
+    /// A file may have lost the permissions with which it was opened, or have been made without.
+    fn check_access(&self) -> Result<(), Refusal> {
+        let needed = match self.flags & (OFlags::RWMODE | OFlags::PATH) {
+            OFlags::RDONLY => Access::READ_OK,
+            OFlags::WRONLY => Access::WRITE_OK,
+            OFlags::RDWR => Access::READ_OK | Access::WRITE_OK,
+            _ => Access::EXISTS,
+        };
+        if access(&self.name, needed) == Err(Errno::ACCESS) {
+            return Err(Refusal::lasting(
+                format!("the permissions of {} forbid opening it again", self.name.display()),
+                "checkpoints go on once the program has closed it",
+            ));
+        }
+        Ok(())
     }
 
     /// Status flags belong to the description, so a change to one shows in its duplicates. This
@@ -143,6 +161,7 @@ impl Description<'_> {
                 index: self.unnamed.add_descriptor(&lent.name, file, lent.file.as_fd())?,
             },
             FileType::RegularFile | FileType::Directory if !is_unnamed => {
+                lent.check_access()?;
                 self.assumptions.named.push((lent.name.clone().into(), lent.status.st_ino));
                 Object::Path(lent.name.clone())
             }

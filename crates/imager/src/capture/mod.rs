@@ -11,6 +11,7 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
@@ -140,6 +141,9 @@ impl ParkedRank {
             unnamed: UnnamedFiles::default(),
             data: Data::new(self.process)?,
         };
+        let directory = description.process.working_directory.clone().into();
+        let inode = fs::metadata(self.process.path("cwd"))?.ino();
+        description.assumptions.named.push((directory, inode));
         description.add_descriptors()?;
         description.add_memory()?;
         let Description { mut process, mut assumptions, unnamed, mut data, .. } = description;
