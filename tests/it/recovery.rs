@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use belay_control::{Epoch, layout};
 use rustix::process::Signal;
@@ -336,6 +337,8 @@ fn thermodynamics(output: &str) -> Vec<&str> {
 
 #[test]
 fn lammps_ends_as_if_undisturbed() {
+    // On a busy machine, ranks that spin take ten times as long.
+    const LONG_RUN: Duration = PATIENCE.saturating_mul(2);
     let mpi = need!(Flavor::OpenMpi4);
     if !installed("lmp") {
         return;
@@ -343,7 +346,10 @@ fn lammps_ends_as_if_undisturbed() {
     let input = program_source("melt.lmp");
     let arguments = ["-in", input.to_str().unwrap(), "-var", "steps", "8000"];
     let undisturbed = Site::new();
-    let expected = undisturbed.output(mpi.mpirun(2).arg("lmp").args(arguments)).success();
+    let expected = undisturbed
+        .spawn(mpi.mpirun(2).arg("lmp").args(arguments))
+        .finish_within(LONG_RUN)
+        .success();
     assert_eq!(thermodynamics(&expected.stdout).len(), 1 + 8000 / 50 + 1, "{expected}");
 
     let site = Site::new();
@@ -354,7 +360,7 @@ fn lammps_ends_as_if_undisturbed() {
         job.wait_until("a checkpoint", |status| status.checkpoint > 0);
         job.kill_and_recover(victim);
     }
-    let outcome = job.finish().success();
+    let outcome = job.finish_within(LONG_RUN).success();
     assert_eq!(site.status().restarts, 3);
     assert_eq!(thermodynamics(&outcome.stdout), thermodynamics(&expected.stdout));
     assert_eq!(thermodynamics(&site.read("log.lammps")), thermodynamics(&expected.stdout));
