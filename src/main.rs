@@ -59,6 +59,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    belay_supervisor::survive_file_size_limit();
     let outcome = match Cli::parse_from(arguments()).command {
         Command::Run(arguments) => run::run(arguments),
         Command::Resume(arguments) => run::resume(arguments),

@@ -27,6 +27,15 @@ fn few_open_files_are_enough() {
 }
 
 #[test]
+fn output_past_the_file_size_limit_does_not_kill_the_supervisor() {
+    let (site, program) = (Site::new(), need!(Flavor::OpenMpi4).compile("ring.c"));
+    std::fs::File::create(site.path("full")).unwrap().set_len(1 << 30).unwrap();
+    let script = "ulimit -f 1000000 && exec \"$@\" >>full";
+    let launch = site.run(program).args(["1", "0"]).under(&["bash", "-c", script, "bash"]);
+    launch.finish().code(1).says("File too large");
+}
+
+#[test]
 fn a_limit_that_stops_the_start_is_named() {
     let program = need!(Flavor::OpenMpi4).compile("empty.c");
     // This leaves the library unpacked, which a limit on file size would prevent.

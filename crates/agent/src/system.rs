@@ -29,11 +29,9 @@ fn signal_set(signals: &[i32]) -> libc::sigset_t {
 /// Turns `SIGCHLD` into something to poll. Call it before any thread is started.
 ///
 /// Requests to end are blocked too: a batch system sends them to every process, and it is for the
-/// supervisor to decide what happens then. So is `SIGXFSZ`, to turn it into an error that can be
-/// explained.
+/// supervisor to decide what happens then.
 pub fn watch_children() -> io::Result<OwnedFd> {
-    let blocked =
-        signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGXFSZ]);
+    let blocked = signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGHUP, libc::SIGINT]);
     // SAFETY: the sets are valid, and the descriptor is new.
     unsafe {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);

@@ -29,6 +29,7 @@ pub use inspect::{Cleaned, Report, Status, clean, report, status};
 pub use machine::{Every, Request, State};
 pub use payload::Payload;
 pub use remote::ask;
+pub use signals::survive_file_size_limit;
 pub use start::{Options, resume, run};
 pub use words::Bytes;
 

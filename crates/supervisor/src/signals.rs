@@ -15,6 +15,12 @@ pub fn forward(inbox: Inbox) -> io::Result<()> {
     Ok(())
 }
 
+/// Turns a write past `ulimit -f` into an error. Unlike ignoring the signal, this is not inherited.
+pub fn survive_file_size_limit() {
+    // It fails only for a signal that cannot be caught.
+    let _ = signal_hook::flag::register(libc::SIGXFSZ, Default::default());
+}
+
 fn is_ignored(signal: i32) -> bool {
     let status = procfs::process::Process::myself().and_then(|process| process.status());
     status.is_ok_and(|status| status.sigign & 1 << (signal - 1) != 0)

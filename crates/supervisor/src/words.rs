@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use belay_control::Problem;
+use belay_control::{Problem, limits};
 
 /// A size, shown in the largest binary unit that it fills.
 pub struct Bytes(pub u64);
@@ -35,7 +35,9 @@ pub fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Problem {
                 "the disk or quota is full; free some space (`belay clean` removes old images), \
                  or choose another job directory with --dir"
             }
-            _ => "the job directory must be one that you can write to; choose it with --dir",
+            _ => limits::remedy(&error).unwrap_or(
+                "the job directory must be one that you can write to; choose it with --dir",
+            ),
         };
         Problem::new(format!("cannot {verb} {}: {error}", path.display())).hint(hint)
     }
