@@ -20,12 +20,15 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::calls::Caller;
 use crate::node::Node;
 use crate::staging::StagingAreas;
+use crate::tee::Tee;
 use crate::{cannot, system};
 
 /// The signal does nothing if it finds the provider busy on another thread, so it is repeated.
 const FIRST_REMINDER: Duration = Duration::from_millis(2);
 /// After this long without an answer, the other ranks may change their files again.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The whole agent waits this long at most for a `tee`.
+const TEE_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Checkpoints {
@@ -127,6 +130,8 @@ impl Node<'_> {
         if !self.is_awaited(rank, epoch) {
             return;
         }
+        // Before the hold, which would keep it from writing its files.
+        let tee = self.settle_tee(rank, caller.process);
         self.journal.hold(rank);
         self.drain_output(rank);
         let Some(slot) = self.slots.get_mut(&rank) else { return };
@@ -134,7 +139,11 @@ impl Node<'_> {
         let input_offset = slot.input.as_ref().map_or(0, |input| input.taken());
         let has_finalised = slot.mpi_use == MpiUse::Finalised;
         let made_by_script = slot.made_by_script.clone();
-        let (roles, services) = (slot.roles.clone(), self.services.clone());
+        let (mut roles, services) = (slot.roles.clone(), self.services.clone());
+        let tee_offsets = tee.and_then(|tee| {
+            let offsets = tee.offsets(&roles).ok()?;
+            roles.add(tee.inlet().ok()?, Role::Tee).ok().map(|()| offsets)
+        });
         let (job, mailbox) = (self.job.clone(), self.mailbox.clone());
         let holds = self.checkpoints.current(epoch).is_some_and(|current| current.held.is_some());
         let checksums = self.checkpoints.checksums.clone();
@@ -159,7 +168,7 @@ impl Node<'_> {
             let held = holds.then_some(parked);
             mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
             (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
-            process.made_by_script = made_by_script;
+            (process.made_by_script, process.tee_offsets) = (made_by_script, tee_offsets);
             checksums.add_to(&mut process);
             let label = Label { job: job.token, epoch, rank };
             let written =
@@ -182,6 +191,13 @@ impl Node<'_> {
                 }
             },
         );
+    }
+
+    /// The `tee` that a parked rank writes to, once it has passed everything on.
+    fn settle_tee(&mut self, rank: Rank, process: Proc) -> Option<Tee> {
+        let command = self.slots.get(&rank)?.command;
+        Tee::find(command, process)?;
+        Tee::await_idle(command, process, TEE_PATIENCE, || self.drain_output(rank))
     }
 
     /// Lets the rank's output and its exit through again.

@@ -18,6 +18,7 @@ mod slot;
 mod staging;
 mod symbols;
 mod system;
+mod tee;
 mod wrapper;
 
 use std::io;

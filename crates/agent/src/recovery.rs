@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use belay_control::node::{Event, MpiUse};
 use belay_control::parked::MESSAGE_BYTES;
@@ -17,14 +18,19 @@ use belay_control::rank::{Placement, Reply};
 use belay_control::{Epoch, Problem, Rank, layout, packet};
 use belay_image::process::{Process, Role};
 use belay_image::{Image, Label};
+use belay_imager::proc::Proc;
 use belay_imager::restore::Verified;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::calls::Caller;
 use crate::node::{Incarnation, Node};
+use crate::tee::Tee;
 use crate::wrapper::Given;
 use crate::{cannot, open_files};
+
+/// How long a script may take to start its `tee`.
+const TEE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Recovery {
     epoch: Epoch,
@@ -173,27 +179,57 @@ impl Node<'_> {
         }
         let Some(recovery) = &mut self.recovery else { return };
         recovery.waiting.insert(rank, caller);
-        if recovery.waiting.len() == recovery.images.len() {
-            let epoch = recovery.epoch;
-            let given = recovery.waiting.iter().zip(recovery.images.values());
-            let given: Vec<_> = given
-                .map(|((&rank, caller), image)| (rank, Given::to(caller.process, image.process())))
-                .collect();
-            self.after_rollback(epoch, move |node| {
-                let warning = given.iter().find_map(|(rank, given)| given.warning(*rank));
-                warning.into_iter().for_each(|warning| node.tell(Event::Notice(warning)));
-                if let Err(problem) = node.start_restorers() {
-                    node.unusable(epoch, problem, false);
-                }
-            });
+        if recovery.waiting.len() < recovery.images.len() {
+            return;
         }
+        // A `tee` that started late would empty its files after they had been rolled back.
+        let piped = recovery.waiting.iter().zip(recovery.images.values());
+        let piped: Vec<_> = piped
+            .filter(|(_, image)| image.process().tee_offsets.is_some())
+            .map(|((rank, caller), _)| (*rank, self.slots[rank].command, caller.process))
+            .collect();
+        let await_tee = |(rank, command, process): (Rank, Proc, Proc)| {
+            Some((rank, Tee::await_idle(command, process, TEE_PATIENCE, || ())?))
+        };
+        self.work(
+            move || crate::in_parallel(piped, await_tee).into_iter().flatten().collect(),
+            |node, tees| node.undo_scripts(tees),
+        );
     }
 
-    fn start_restorers(&mut self) -> Result<(), Problem> {
+    fn undo_scripts(&mut self, tees: BTreeMap<Rank, Tee>) {
+        let Some(Recovery { epoch, images, waiting }) = &self.recovery else { return };
+        let given = waiting.iter().zip(images.values());
+        let given: Vec<_> = given
+            .map(|((&rank, caller), image)| (rank, Given::to(caller.process, image.process())))
+            .collect();
+        let epoch = *epoch;
+        self.after_rollback(epoch, move |node| {
+            let warning = given.iter().find_map(|(rank, given)| given.warning(*rank));
+            warning.into_iter().for_each(|warning| node.tell(Event::Notice(warning)));
+            if let Err(problem) = node.start_restorers(&tees) {
+                node.unusable(epoch, problem, false);
+            }
+        });
+    }
+
+    fn start_restorers(&mut self, tees: &BTreeMap<Rank, Tee>) -> Result<(), Problem> {
         let Some(Recovery { epoch, images, waiting }) = self.recovery.take() else { return Ok(()) };
         for ((rank, image), caller) in images.into_iter().zip(waiting.into_values()) {
-            let supplies =
+            let mut supplies =
                 self.supplies(rank, &image).map_err(cannot("make a rank's descriptors"))?;
+            if let Some(offsets) = &image.process().tee_offsets {
+                let tee = tees.get(&rank).ok_or(io::ErrorKind::NotFound.into());
+                match tee.and_then(|tee| tee.seek(offsets).and_then(|()| tee.inlet())) {
+                    Ok(inlet) => supplies.push((Role::Tee, inlet)),
+                    Err(_) if caller.process.is_dying() => continue,
+                    Err(error) => {
+                        let problem = cannot("take over its script's `tee`")(error)
+                            .hint("the script must start `tee` as before; then run `belay resume`");
+                        return Err(of_rank(rank, problem));
+                    }
+                }
+            }
             // It may be where the pages come from, so it must not be given back meanwhile.
             let area = self.checkpoints.areas.take(rank);
             let restore = move || {

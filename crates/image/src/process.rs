@@ -21,6 +21,8 @@ pub struct Process {
     pub has_finalised: bool,
     /// The directories and links that its wrapper script had made before starting it.
     pub made_by_script: Vec<OsString>,
+    /// If its script has a [`Role::Tee`]: the descriptor and offset of each of that one's files.
+    pub tee_offsets: Option<Vec<(i32, u64)>>,
     /// Where the restorer hands over to the rank library.
     pub entry: u64,
     /// The addresses that `PR_SET_MM_MAP` takes, in its order.
@@ -174,6 +176,8 @@ pub enum Role {
     Lifeline,
     Pmi1,
     Pmix,
+    /// The pipe to a `tee` in the wrapper script.
+    Tee,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

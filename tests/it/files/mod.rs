@@ -125,6 +125,15 @@ fn wrapper_script_that_expects_its_directory_to_be_new() {
 }
 
 #[test]
+fn wrapper_script_that_pipes_into_tee() {
+    let program = need!(Flavor::OpenMpi4).compile("files/output.c");
+    let body = "{ echo before; $0; echo after; } | { sleep 0.1; exec tee $out >$out.copy; }";
+    let site = wrapper_runs_once(&program, body);
+    let stages = "stage 0\nstage 1\nstage 2\nstage 3\nstage 4\n";
+    assert_eq!(site.read("out/shell-0"), format!("before\n{stages}after\n"));
+}
+
+#[test]
 fn wrapper_script_that_makes_up_names_is_warned_of() {
     let program = need!(Flavor::OpenMpi4).compile("files/output.c");
     for (script, is_warned) in

@@ -42,7 +42,7 @@ impl Description<'_> {
         if !(reader.is_some() && has_writer || has_hung_up(ends[0].file.as_fd())?) {
             return Err(Refusal::passing(
                 format!("its descriptor {} is a pipe to another process", ends[0].number()),
-                "in a wrapper script, redirect to a file instead; `belay run ... | tee` works too",
+                "in a wrapper script, redirect to a file or pipe into one `tee`; other filters go after `belay run`",
             ));
         }
         let capacity = pipe::fcntl_getpipe_size(&ends[0].file)?;
