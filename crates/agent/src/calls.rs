@@ -173,6 +173,7 @@ impl Node<'_> {
             return false;
         };
         slot.mpi = Some(mpi);
+        slot.held_pipes = wrapper::output_pipes(process);
         // `timeout` and `setsid` start a group of their own. The command still dies with the agent.
         if let Ok([group]) = process.statistics([5])
             && let Ok(group @ 1..) = i32::try_from(group)

@@ -1,9 +1,10 @@
 //! Starts the ranks' commands, and tells their deaths from their exits.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{io, thread};
 
 use belay_control::node::{Event, MpiUse};
 use belay_control::rank::{AGENT_VARIABLE, RANK_VARIABLE, RESTORING_VARIABLE, SECRET_VARIABLE};
@@ -21,6 +22,8 @@ use crate::system::{self, Birthright};
 
 /// A shell reports a child's death by a signal as this plus the signal.
 const SHELL_SIGNAL_BASE: i32 = 128;
+/// How long a wrapper that has waited for the MPI process gets to report that it was killed.
+const REPORT_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Node<'_> {
     pub fn spawn(&mut self, rank: Rank, is_restoring: bool) -> io::Result<()> {
@@ -57,6 +60,7 @@ impl Node<'_> {
             mpi_use: MpiUse::Never,
             has_ended: false,
             killed_child: None,
+            held_pipes: Vec::new(),
             made_by_script: Vec::new(),
             outlets,
             input,
@@ -123,6 +127,21 @@ impl Node<'_> {
         slot.former_mpi = Some(mpi.process);
         if let Some(signal) = fatal_signal(mpi.process) {
             self.died(rank, Some(signal));
+        } else if slot.mpi_use == MpiUse::Finalised {
+            slot.held_pipes.clear();
+        } else {
+            let (mailbox, process) = (self.mailbox.clone(), mpi.process);
+            thread::spawn(move || {
+                thread::sleep(REPORT_PATIENCE);
+                mailbox.post(move |node| {
+                    let is_unreported =
+                        |slot: &&mut Slot| !slot.has_ended && slot.former_mpi == Some(process);
+                    node.slots
+                        .values_mut()
+                        .filter(is_unreported)
+                        .for_each(|slot| slot.held_pipes.clear());
+                });
+            });
         }
     }
 

@@ -30,6 +30,8 @@ pub struct Slot {
     pub killed_child: Option<i32>,
     /// The directories and links that the wrapper script made before the MPI process was known.
     pub made_by_script: Vec<OsString>,
+    /// The pipes that the MPI process writes to, so that no filter takes its death for their end.
+    pub held_pipes: Vec<OwnedFd>,
     pub outlets: [Outlet; 2],
     pub input: Option<Input>,
     pub lifeline: (OwnedFd, OwnedFd),

@@ -1,13 +1,16 @@
 //! Compares what a wrapper script does, when it is run again for a recovery, with what it did.
 
 use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use belay_control::{Problem, Rank};
 use belay_image::process::Process;
 use belay_imager::proc::Proc;
+use rustix::fs::{Mode, OFlags};
 
 use crate::node::Node;
 
@@ -20,6 +23,15 @@ pub fn resolve(process: Proc, directory: i32, path: &[u8]) -> io::Result<OsStrin
     let path = process.path(&link).join(OsStr::from_bytes(path));
     let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
     Ok(fs::canonicalize(path.parent().unwrap_or(Path::new("/")))?.join(name).into())
+}
+
+/// New ways into the pipes, if any, that are the standard output and error of `process`.
+pub fn output_pipes(process: Proc) -> Vec<OwnedFd> {
+    let paths = ["fd/1", "fd/2"].map(|link| process.path(link)).into_iter();
+    let pipes =
+        paths.filter(|path| fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo()));
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    pipes.filter_map(|path| rustix::fs::open(path, flags, Mode::empty()).ok()).collect()
 }
 
 impl Node<'_> {

@@ -46,6 +46,25 @@ fn the_culprit_is_shown_when_fortran_overflows_its_stack() {
 }
 
 #[test]
+fn a_filter_does_not_take_a_death_for_the_end_of_the_output() {
+    let ring = need!(Flavor::OpenMpi4).compile("ring.c");
+    let job = Site::new().run("sh").args(["-c", "$0 100 1 | tail -n 1"]).args([ring]).start();
+    for _ in 0..3 {
+        job.wait_at("0");
+        job.kill_and_recover(0);
+    }
+    job.open("0");
+    job.finish().success().prints("stage 1: 400\n");
+}
+
+#[test]
+fn a_filter_sees_the_end_of_a_program_that_gives_up() {
+    let program = need!(Flavor::OpenMpi4).compile("conduct.c");
+    let script = "set -o pipefail; $0 exit 5 | cat";
+    Site::new().run("bash").args(["-c", script]).args([program]).finish().code(5);
+}
+
+#[test]
 fn checkpoints_before_a_crash_do_not_keep_it_going() {
     let site = Site::new();
     let run = conduct(&site, &need!(Flavor::OpenMpi4), &["crash", "500"]).every("0.05s");
