@@ -54,14 +54,15 @@ impl Node<'_> {
     }
 
     pub fn kill_all(&mut self) {
-        self.kill_groups();
-        processes::kill_descendants();
+        // Output is taken first: a filter that outlives its feeder prints a false result.
         for rank in self.slots.keys().copied().collect::<Vec<_>>() {
             // What a parked rank has written since must not come before the news of its snapshot.
             if !self.slots[&rank].is_parked {
                 self.drain_output(rank);
             }
         }
+        self.kill_groups();
+        processes::kill_descendants();
         self.slots.clear();
         self.incarnation = None;
         self.recovery = None;

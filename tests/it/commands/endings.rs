@@ -48,7 +48,7 @@ fn the_culprit_is_shown_when_fortran_overflows_its_stack() {
 #[test]
 fn a_filter_does_not_take_a_death_for_the_end_of_the_output() {
     let ring = need!(Flavor::OpenMpi4).compile("ring.c");
-    let job = Site::new().run("sh").args(["-c", "$0 100 1 | tail -n 1"]).args([ring]).start();
+    let job = Site::new().run("sh").args(["-c", "$0 100 1 | cat | tail -n 1"]).args([ring]).start();
     for _ in 0..3 {
         job.wait_at("0");
         job.kill_and_recover(0);
