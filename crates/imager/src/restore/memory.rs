@@ -96,7 +96,11 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
     }
     for extent in extents {
         if is_anonymous {
-            use_huge_pages(program, extent.position..extent.position + extent.length);
+            // One call is cheaper than a fault a page. Forcing huge pages would be cheaper still on
+            // some machines, but small ones reuse what the dead rank has just freed, and a virtual
+            // machine takes far longer to get untouched memory from its host.
+            let populate = word(libc::MADV_POPULATE_WRITE);
+            program.attempt(libc::SYS_madvise, [extent.position, extent.length, populate]);
         }
         for done in (0..extent.length).step_by(crate::size(READ_BYTES)) {
             let count = READ_BYTES.min(extent.length - done);
@@ -113,19 +117,6 @@ fn map(program: &mut Program, image: &Verified, mapping: &Mapping, held: &Held) 
     }
     if mapping.is_locked {
         program.attempt(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()]);
-    }
-}
-
-/// Huge pages fill several times faster than small ones. Advising them would change the mapping
-/// for good, but from Linux 6.1 a range with one page in it can be collapsed into one.
-fn use_huge_pages(program: &mut Program, filled: Range<u64>) {
-    let start = filled.start.next_multiple_of(HUGE_PAGE_BYTES);
-    let end = filled.end / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-    for page in (start..end).step_by(crate::size(HUGE_PAGE_BYTES)) {
-        program.attempt(libc::SYS_madvise, [page, 1, word(libc::MADV_POPULATE_WRITE)]);
-    }
-    if start < end {
-        program.attempt(libc::SYS_madvise, [start, end - start, word(libc::MADV_COLLAPSE)]);
     }
 }
 
