@@ -9,6 +9,7 @@ mod link;
 mod lock;
 mod node;
 mod objects;
+mod processor;
 mod settings;
 mod sys;
 mod tables;

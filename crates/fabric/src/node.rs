@@ -38,6 +38,7 @@ pub fn join(wiring: Wiring<'_>, snapshot: Snapshot) -> io::Result<()> {
         return Err(io::Error::other("the provider was already in use before MPI_Init"));
     }
     *node = Some(Node::new(Link::join(wiring)?, Some(snapshot)));
+    node.favour_this_thread();
     Ok(())
 }
 
@@ -46,6 +47,7 @@ pub fn start() -> io::Result<()> {
     let mut node = NODE.lock();
     if node.is_none() {
         *node = Some(Node::new(Link::alone()?, None));
+        node.favour_this_thread();
     }
     Ok(())
 }

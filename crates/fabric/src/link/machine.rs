@@ -10,7 +10,7 @@ use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused,
 
 use super::Link;
 use super::process::{self, Direction};
-use super::processor;
+use crate::processor;
 use crate::tables::Operation;
 
 /// How long a peer's process id is trusted once it has been checked: less than it takes for a

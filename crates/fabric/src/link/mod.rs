@@ -4,7 +4,6 @@ mod ancestry;
 mod board;
 mod machine;
 mod process;
-mod processor;
 mod standalone;
 
 use std::io;

@@ -40,3 +40,14 @@ pub fn prefetch(address: usize) {
         _mm_prefetch::<_MM_HINT_T0>(address as *const i8);
     }
 }
+
+/// A number, never zero, that no other live thread has and that a restore does not change.
+#[inline(always)]
+pub fn thread_mark() -> usize {
+    let mark;
+    // SAFETY: a thread's control block starts with its own address.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) mark, options(pure, nomem, nostack, preserves_flags));
+    }
+    mark
+}
