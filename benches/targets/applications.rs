@@ -35,7 +35,13 @@ pub fn lammps(options: &Options) {
 }
 
 pub fn hpcc(options: &Options) {
-    const PARTS: [&str; 4] = ["HPL, s", "PTRANS, s/GB", "RandomAccess, s/GUP", "FFT, s/Gflop"];
+    const PARTS: [&str; 5] = [
+        "whole run with start-up, s",
+        "HPL, s",
+        "PTRANS, s/GB",
+        "RandomAccess, s/GUP",
+        "FFT, s/Gflop",
+    ];
     let Some(mpi) = mpi_of("hpcc") else { return };
     let contest = Contest {
         mpi: &mpi,
@@ -47,7 +53,7 @@ pub fn hpcc(options: &Options) {
         let summary = run.site.read("hpccoutf.txt");
         assert!(summary.contains("\nSuccess=1\n"), "HPCC found a wrong result:\n{summary}");
         let rates = ["PTRANS_GBs=", "MPIRandomAccess_GUPs=", "MPIFFT_Gflops="];
-        let mut times = vec![number_after("HPL_time=", &summary)];
+        let mut times = vec![run.elapsed.as_secs_f64(), number_after("HPL_time=", &summary)];
         times.extend(rates.map(|rate| number_after(rate, &summary).recip()));
         times
     };

@@ -271,7 +271,7 @@ impl Session {
 
         let job = agent_job(&record, &directory);
         let words: Vec<_> = job.command.iter().map(|word| word.to_string_lossy()).collect();
-        history.log(&format!("{} ranks of: {}", job.ranks, words.join(" ")));
+        history.log(&format!("-n {} -- {}", job.ranks, words.join(" ")));
         for notice in notices {
             history.log(&notice);
             console.say(&notice);

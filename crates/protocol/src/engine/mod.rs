@@ -71,7 +71,7 @@ impl<C: Copy> Engine<C> {
     }
 
     /// Does what can be done now, and says whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
         if self.was_restored {
             self.resume(machine);
