@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -12,11 +11,13 @@ use belay_control::rank::SNAPSHOT_SIGNAL;
 use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::process::Role;
 use belay_image::{Label, Writer};
-use belay_imager::capture::{Assumptions, Claim, ParkedRank, Refusal, Surroundings};
+use belay_imager::Staging;
+use belay_imager::capture::{Assumptions, ParkedRank, Refusal, Surroundings};
 use belay_imager::proc::{self, Proc};
-use belay_imager::{Checksums, Staging};
+use belay_imager::stamps::Checksums;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::assumptions::check_assumptions;
 use crate::calls::Caller;
 use crate::node::Node;
 use crate::staging::StagingAreas;
@@ -267,38 +268,4 @@ fn takes_snapshot_signal(process: Proc) -> bool {
 
 fn thread_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
-}
-
-/// Ranks snapshot at different moments, so one may have pulled a file from under another's image.
-fn check_assumptions(ranks: &BTreeMap<Rank, Assumptions>) -> Result<(), Refusal> {
-    let mut claims: BTreeMap<_, Vec<(Rank, &Claim)>> = BTreeMap::new();
-    let mut checked = BTreeSet::new();
-    for (&rank, assumptions) in ranks {
-        for named @ (path, inode) in &assumptions.named {
-            if checked.insert(named) && !fs::metadata(path).is_ok_and(|now| now.ino() == *inode) {
-                let cause = format!(
-                    "{} was moved or removed while rank {rank} had it open",
-                    path.display()
-                );
-                return Err(Refusal { problem: Problem::new(cause), passing: true });
-            }
-        }
-        for claim in &assumptions.private {
-            let earlier = claims.entry(claim.file).or_default();
-            let overlapping = earlier
-                .iter()
-                .find(|(other, theirs)| *other != rank && theirs.conflicts_with(claim));
-            if let Some((other, _)) = overlapping {
-                let cause = format!(
-                    "ranks {other} and {rank} share memory through {}",
-                    claim.name.display()
-                );
-                let problem =
-                    Problem::new(cause).hint("checkpoints go on once they have let go of it");
-                return Err(Refusal { problem, passing: false });
-            }
-            earlier.push((rank, claim));
-        }
-    }
-    Ok(())
 }

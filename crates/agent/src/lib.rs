@@ -3,6 +3,7 @@
 //! One thread owns all state, in [`node::Node`]. Whatever may block runs on a thread of its own
 //! and posts its result back.
 
+mod assumptions;
 mod binding;
 mod calls;
 mod checkpoint;

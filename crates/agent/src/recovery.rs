@@ -62,7 +62,9 @@ impl Node<'_> {
             let path = layout::image(&job.directory, from, rank);
             let image = Image::open(&path, Label { job: job.token, epoch: from, rank });
             let verified = image.and_then(|image| Verified::new(image, area.as_ref()));
-            let problem = |error| Problem::new(format!("the image {} {error}", path.display()));
+            let problem = |error: belay_image::Error| {
+                (Problem::new(format!("the image {} {error}", path.display())), error.is_damage())
+            };
             (rank, area, verified.map_err(problem))
         };
         self.work(
@@ -75,7 +77,7 @@ impl Node<'_> {
                 }
                 match images.into_iter().collect() {
                     _ if node.incarnation.is_none() => {}
-                    Err(problem) => node.unusable(from, problem, true),
+                    Err((problem, is_damage)) => node.unusable(from, problem, is_damage),
                     Ok(images) => {
                         node.recovery =
                             Some(Recovery { epoch: from, images, waiting: BTreeMap::new() });

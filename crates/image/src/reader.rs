@@ -3,6 +3,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rustix::io::Errno;
 use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -23,6 +24,20 @@ pub enum Error {
     Damaged(String),
     #[error("has format version {0}, and this Belay reads up to version {VERSION}")]
     TooNew(u64),
+}
+
+impl Error {
+    /// False if the image may well be sound, and the fault lies with this machine or this Belay.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Unreadable(error) => !matches!(
+                Errno::from_io_error(error),
+                Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+            ),
+            Self::CutOff { .. } | Self::Damaged(_) => true,
+            Self::TooNew(_) => false,
+        }
+    }
 }
 
 /// An image whose header and description are intact.

@@ -64,3 +64,9 @@ fn another_ranks_image_is_refused() {
     let (path, _) = sample(directory.path());
     assert!(matches!(Image::open(&path, Label { rank: 0, ..LABEL }), Err(Error::Damaged(_))));
 }
+
+#[test]
+fn a_shortage_on_this_machine_does_not_condemn_an_image() {
+    assert!(!Error::Unreadable(rustix::io::Errno::MFILE.into()).is_damage());
+    assert!(check(Path::new("/no/such/image")).unwrap_err().is_damage());
+}

@@ -8,10 +8,9 @@ mod peer;
 pub mod proc;
 pub mod restore;
 mod staging;
-mod stamps;
+pub mod stamps;
 
 pub use staging::Staging;
-pub use stamps::Checksums;
 
 const HUGE_PAGE_BYTES: u64 = belay_control::staging::HUGE_PAGE_BYTES as u64;
 

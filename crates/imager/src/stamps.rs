@@ -21,7 +21,7 @@ fn checksum(file: File) -> io::Result<u64> {
 }
 
 /// The same size and time will do. Code may have another time, having been installed again.
-pub(crate) fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
+pub fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
     let found = of(&fs::metadata(path)?);
     Ok(found.bytes == saved.bytes
         && (found.modified == saved.modified

@@ -19,7 +19,7 @@ use std::{fs, io};
 use belay_control::parked::{Instruction, Introduction};
 use belay_control::{Problem, limits};
 use belay_image::Writer;
-use belay_image::process::{Process, Role};
+use belay_image::process::{MappedFile, Process, Role, Stamp};
 
 use self::data::Data;
 pub(crate) use self::fdinfo::flags as open_flags;
@@ -86,6 +86,8 @@ impl Surroundings<'_> {
 pub struct Assumptions {
     /// Files that it will open again, with their inodes.
     pub named: Vec<(PathBuf, u64)>,
+    /// Files whose pages it leaves out.
+    pub unchanged: Vec<(PathBuf, Stamp)>,
     /// Parts of files whose contents it saved, so that ranks may share them only to read.
     pub private: Vec<Claim>,
 }
@@ -148,6 +150,8 @@ impl ParkedRank {
         description.add_memory()?;
         let Description { mut process, mut assumptions, unnamed, mut data, .. } = description;
         process.unnamed_files = unnamed.save(&mut data, &mut assumptions)?;
+        let stamped = |file: &MappedFile| Some((file.path.clone().into(), file.stamp?));
+        assumptions.unchanged = process.files.iter().filter_map(stamped).collect();
         data.transfer(&self.peer, staging, writer)?;
         Ok((process, assumptions))
     }
