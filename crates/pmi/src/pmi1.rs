@@ -80,6 +80,8 @@ impl World {
                 stage = Stage::Initialised;
             } else if let Some(answer) = self.answer(&line, rank, stage) {
                 socket.write_all(format!("cmd={answer}\n").as_bytes())?;
+            } else if lock(&self.state).closed {
+                return Ok(());
             }
         }
     }
