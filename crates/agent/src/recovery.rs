@@ -58,10 +58,10 @@ impl Node<'_> {
         self.remake_temporary_directory();
         let job = self.job.clone();
         let areas = ranks.iter().map(|&rank| (rank, self.checkpoints.areas.take(rank))).collect();
-        let verify = move |(rank, area): (Rank, Option<_>)| {
+        let verify = move |(rank, mut area): (Rank, Option<_>)| {
             let path = layout::image(&job.directory, from, rank);
             let image = Image::open(&path, Label { job: job.token, epoch: from, rank });
-            let verified = image.and_then(|image| Verified::new(image, area.as_ref()));
+            let verified = image.and_then(|image| Verified::new(image, area.as_mut()));
             let problem = |error: belay_image::Error| {
                 (Problem::new(format!("the image {} {error}", path.display())), error.is_damage())
             };

@@ -3,6 +3,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromZeros, IntoBytes};
@@ -96,6 +97,15 @@ impl Image {
             }
         }
         Ok(())
+    }
+
+    /// Reads the pages, unchecked, into page-aligned memory of their size.
+    pub fn read_pages(&self, copy: &mut [u8]) -> io::Result<()> {
+        // Past the page cache, where the file system allows.
+        let _ = fcntl_setfl(&self.file, OFlags::DIRECT);
+        let outcome = self.file.read_exact_at(copy, DATA_START);
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        outcome
     }
 
     /// Whether `copy` is the same as this image's pages.

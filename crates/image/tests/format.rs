@@ -37,6 +37,10 @@ fn an_image_reads_back_without_storing_zeros() {
     assert_eq!(image.contents.zeros.len(), 1);
     assert_eq!(image.contents.zeros[0], CHUNK_BYTES as u64..2 * CHUNK_BYTES as u64);
     assert!(image.matches(&data));
+    let mut memory = vec![1; DATA_BYTES + 4096];
+    let start = memory.as_ptr().align_offset(4096);
+    image.read_pages(&mut memory[start..start + DATA_BYTES]).unwrap();
+    assert!(memory[start..start + DATA_BYTES] == data);
     data[DATA_BYTES - 1] ^= 1;
     assert!(!image.matches(&data));
 }

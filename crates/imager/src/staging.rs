@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 
+use belay_image::Image;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm;
 
@@ -78,6 +79,20 @@ impl Staging {
         // SAFETY: the mapping lives as long as `self`. The rank writes only when told to, and
         // then not where this process does.
         unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr(), size(self.length)) }
+    }
+
+    /// Makes it hold `image`'s pages if they fit in the memory that it has, and says whether it does.
+    pub(crate) fn load(&mut self, image: &Image) -> bool {
+        let bytes = image.contents.data_bytes;
+        if image.matches(self.contents()) {
+            return true;
+        }
+        if bytes > self.resident.max(self.filled) {
+            return false;
+        }
+        self.filled = bytes;
+        image.read_pages(&mut self.bytes_mut()[..size(bytes)]).is_ok()
+            && image.matches(self.contents())
     }
 
     /// The part of the last snapshot that it holds.

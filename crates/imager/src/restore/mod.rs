@@ -32,9 +32,11 @@ pub struct Verified {
 }
 
 impl Verified {
-    /// Prefers the copy in `staging`, if that is still whole.
-    pub fn new(image: Image, staging: Option<&Staging>) -> Result<Self, belay_image::Error> {
-        if let Some(staging) = staging.filter(|staging| image.matches(staging.contents())) {
+    /// Prefers `staging`, which may still hold the pages and is quicker to fill than the page cache.
+    pub fn new(image: Image, staging: Option<&mut Staging>) -> Result<Self, belay_image::Error> {
+        if let Some(staging) = staging
+            && staging.load(&image)
+        {
             let pages = staging.as_fd().try_clone_to_owned()?.into();
             return Ok(Self { contents: image.contents, pages, pages_start: 0 });
         }
