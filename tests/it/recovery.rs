@@ -366,3 +366,17 @@ fn lammps_ends_as_if_undisturbed() {
     assert_eq!(thermodynamics(&site.read("log.lammps")), thermodynamics(&expected.stdout));
     assert!(site.read("melt.dump") == undisturbed.read("melt.dump"), "the dumps differ");
 }
+
+/// The old agent's PMIx server may have been left hanging by a rank that died in `MPI_Init`.
+#[test]
+fn a_fresh_start_gets_a_fresh_agent() {
+    let site = Site::new();
+    let job = start_ring(&site, &need!(Flavor::OpenMpi5).compile("ring.c"), 2, 1);
+    job.wait_at("0");
+    let first = job.agent();
+    job.kill_and_recover(0);
+    assert_ne!(job.agent().pid, first.pid);
+    job.open("0");
+    job.finish().success().prints(&ring_output(2, 0..=1));
+    assert_eq!(site.status().restarts, 1);
+}

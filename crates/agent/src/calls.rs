@@ -196,7 +196,8 @@ impl Node<'_> {
             return;
         }
         let services = self.services.clone();
-        self.work(
+        // A halt must not wait for this: the PMIx server may hang once a rank has died.
+        self.in_background(
             move || services.connect(rank, &launcher),
             move |node, connection| {
                 let (Some(slot), Some(incarnation)) =

@@ -137,22 +137,31 @@ impl<'a> Node<'a> {
         self.supervisor.tell(&event);
     }
 
-    /// Runs `work` on its own thread, then `finish` here with the result.
+    /// As [`Node::in_background`], for work that a halt waits for.
     pub fn work<T: Send + 'static>(
         &mut self,
         work: impl FnOnce() -> T + Send + 'static,
         finish: impl FnOnce(&mut Node<'_>, T) + Send + 'static,
     ) {
         self.workers += 1;
+        self.in_background(work, |node, result| {
+            node.workers -= 1;
+            finish(node, result);
+        });
+    }
+
+    /// Runs `work` on its own thread, then `finish` here with the result.
+    pub fn in_background<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+        finish: impl FnOnce(&mut Node<'_>, T) + Send + 'static,
+    ) {
         let mailbox = self.mailbox.clone();
         thread::spawn(move || {
             // Nobody would answer for a thread that panicked; a lost agent is replaced.
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
             let result = outcome.unwrap_or_else(|_| std::process::abort());
-            mailbox.post(|node| {
-                node.workers -= 1;
-                finish(node, result);
-            });
+            mailbox.post(|node| finish(node, result));
         });
     }
 

@@ -4,6 +4,8 @@ use std::io::{self, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::{env, thread};
 
@@ -19,6 +21,8 @@ use crate::process;
 pub struct Agent {
     child: Child,
     orders: Option<Sender<Order>>,
+    /// Set once the supervisor has let go of it, so that its end is no news.
+    is_dropped: Arc<AtomicBool>,
 }
 
 impl Agent {
@@ -42,13 +46,17 @@ impl Agent {
             stream::send(&mut input, &job)?;
             queue.iter().try_for_each(|order: Order| stream::send(&mut input, &order))
         });
+        let is_dropped = Arc::new(AtomicBool::new(false));
+        let is_expected = is_dropped.clone();
         thread::spawn(move || {
             while let Ok(event) = stream::receive(&mut output) {
                 inbox.post(Message::Agent(event));
             }
-            inbox.post(Message::AgentGone);
+            if !is_expected.load(Ordering::SeqCst) {
+                inbox.post(Message::AgentGone);
+            }
         });
-        Ok(Self { child, orders: Some(orders) })
+        Ok(Self { child, orders: Some(orders), is_dropped })
     }
 
     pub fn pid(&self) -> Pid {
@@ -71,6 +79,7 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
+        self.is_dropped.store(true, Ordering::SeqCst);
         self.kill();
         let _ = self.child.wait();
     }

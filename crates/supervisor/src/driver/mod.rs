@@ -230,6 +230,11 @@ impl Driver {
     fn launch(&mut self, from: Epoch, order: Order) {
         self.parts.output.rewind(self.parts.store.output_at(from));
         self.parts.spool.want(None);
+        // A rank that dies inside a fence can deadlock OpenPMIx's server (seen with Open MPI 5's),
+        // which only a new process cures. Restored ranks do not need it.
+        if from == 0 && self.agent.is_some() {
+            self.bury_agent();
+        }
         if self.agent.is_none() {
             match Agent::spawn(self.parts.job.clone(), self.parts.mail.inbox()) {
                 Ok(agent) => {
