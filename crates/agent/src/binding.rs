@@ -1,12 +1,7 @@
 //! Shares the node's cores out among its ranks.
 
-use std::collections::BTreeMap;
-use std::fs;
-
-use rustix::thread::{CpuSet, sched_getaffinity};
-
-/// The hardware threads of one core.
-type Core = Vec<usize>;
+use belay_control::cores::Core;
+use rustix::thread::CpuSet;
 
 #[derive(Debug, PartialEq)]
 pub struct Share {
@@ -21,22 +16,6 @@ impl Share {
         self.processors.iter().for_each(|&processor| set.set(processor));
         (!self.processors.is_empty()).then_some(set)
     }
-}
-
-/// The cores that this process may use, neighbours together.
-pub fn cores() -> Vec<Core> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    let mut cores: BTreeMap<_, Core> = BTreeMap::new();
-    for processor in (0..CpuSet::MAX_CPU).filter(|&processor| allowed.is_set(processor)) {
-        let first_in = |list: &str| -> Option<usize> {
-            let path = format!("/sys/devices/system/cpu/cpu{processor}/topology/{list}");
-            fs::read_to_string(path).ok()?.trim().split([',', '-']).next()?.parse().ok()
-        };
-        let place =
-            (first_in("core_siblings_list"), first_in("thread_siblings_list").unwrap_or(processor));
-        cores.entry(place).or_default().push(processor);
-    }
-    cores.into_values().collect()
 }
 
 /// Gives each rank an equal run of whole cores, or else of hardware threads. With fewer even of

@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use belay_control::node::{Event, Job, Order};
 use belay_control::rank::Placement;
-use belay_control::{Problem, Rank, layout, stream};
+use belay_control::{Problem, Rank, cores, layout, stream};
 use belay_journal::Journal;
 use belay_pmi::Services;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -113,7 +113,7 @@ impl<'a> Node<'a> {
             orders.post(|node| node.is_orphaned = true);
         });
         Ok(Self {
-            shares: binding::share_out(&binding::cores(), job.ranks as usize),
+            shares: binding::share_out(&cores::usable(), job.ranks as usize),
             job: Arc::new(job),
             supervisor,
             mailbox,

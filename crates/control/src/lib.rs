@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod cores;
 pub mod layout;
 pub mod limits;
 pub mod node;
