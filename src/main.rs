@@ -39,6 +39,15 @@ enum Command {
     /// Checkpoint a running job, then end it
     #[command(after_help = "Example:\n  belay stop /scratch/melt && belay resume /scratch/melt")]
     Stop(Target),
+    /// Checkpoint a running job, and go on without one of its hosts
+    #[command(after_help = "Example:\n  belay move /scratch/melt --from n17")]
+    Move {
+        #[command(flatten)]
+        target: Target,
+        /// The host to leave
+        #[arg(long, value_name = "HOST")]
+        from: String,
+    },
     /// Go on with a job from its newest checkpoint
     #[command(after_help = "Example:\n  belay resume /scratch/melt --every 30m")]
     Resume(run::ResumeArguments),
@@ -66,6 +75,7 @@ fn main() -> ExitCode {
         Command::Status(target) => status::run(&target),
         Command::Checkpoint(target) => checkpoint::run(&target, Request::Checkpoint),
         Command::Stop(target) => checkpoint::run(&target, Request::Stop),
+        Command::Move { target, from } => checkpoint::run(&target, Request::Move { from }),
         Command::Clean(arguments) => clean::run(&arguments),
         Command::Report(target) => report::run(&target),
         Command::Doctor(arguments) => doctor::run(&arguments),

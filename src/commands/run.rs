@@ -48,6 +48,10 @@ struct Flags {
     /// Where checkpoints and the log go [default: ./belay/<job id>]
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Save images on each node's own disk or memory and on a partner's, and copy them to the job
+    /// directory in the background
+    #[arg(long, value_name = "D")]
+    local_dir: Option<PathBuf>,
     /// The checkpoint protocol
     #[arg(long, value_enum, default_value_t)]
     protocol: Protocol,
@@ -78,8 +82,20 @@ enum Protocol {
 impl From<Flags> for Options {
     fn from(flags: Flags) -> Self {
         let Protocol::Feasible = flags.protocol;
-        let Flags { ranks, every, dir, max_restarts, mpi, keep, fresh, no_bind, .. } = flags;
-        Self { directory: dir, ranks, every, max_restarts, mpi_prefix: mpi, keep, fresh, no_bind }
+        let Flags { ranks, every, dir, max_restarts, mpi, keep, fresh, no_bind, local_dir, .. } =
+            flags;
+        Self {
+            directory: dir,
+            ranks,
+            every,
+            max_restarts,
+            mpi_prefix: mpi,
+            keep,
+            fresh,
+            no_bind,
+            local_directory: local_dir,
+            placing: Default::default(),
+        }
     }
 }
 

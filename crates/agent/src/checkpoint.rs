@@ -21,8 +21,8 @@ use crate::assumptions::check_assumptions;
 use crate::calls::Caller;
 use crate::node::Node;
 use crate::staging::StagingAreas;
+use crate::system;
 use crate::tee::Tee;
-use crate::{cannot, system};
 
 /// The signal does nothing if it finds the provider busy on another thread, so it is repeated.
 const FIRST_REMINDER: Duration = Duration::from_millis(2);
@@ -233,23 +233,12 @@ impl Node<'_> {
     }
 
     pub fn cut(&mut self, epoch: Epoch) {
-        let fail = move |node: &mut Node<'_>, Refusal { problem, passing }| {
-            node.tell(Event::NotSaved { rank: None, epoch, problem, passing });
-        };
-        let lasting =
-            |error| Refusal { problem: cannot("save the job's files")(error), passing: false };
         let Some(current) = self.checkpoints.current(epoch) else { return };
-        let unsynced = check_assumptions(&current.assumptions)
-            .and_then(|()| self.journal.cut(epoch).map_err(lasting));
-        match unsynced {
-            Err(refusal) => fail(self, refusal),
-            Ok(unsynced) => self.work(
-                move || unsynced.sync(),
-                move |node, outcome| match outcome {
-                    Ok(()) => node.tell(Event::FilesSaved { epoch }),
-                    Err(error) => fail(node, lasting(error)),
-                },
-            ),
+        match check_assumptions(&current.assumptions) {
+            Ok(()) => self.cut_files(epoch),
+            Err(Refusal { problem, passing }) => {
+                self.tell(Event::NotSaved { rank: None, epoch, problem, passing });
+            }
         }
     }
 

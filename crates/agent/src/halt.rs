@@ -66,5 +66,6 @@ impl Node<'_> {
         self.slots.clear();
         self.incarnation = None;
         self.recovery = None;
+        self.gathers = Default::default();
     }
 }

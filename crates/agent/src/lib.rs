@@ -7,6 +7,8 @@ mod assumptions;
 mod binding;
 mod calls;
 mod checkpoint;
+mod files;
+mod gather;
 mod halt;
 mod input;
 mod mailbox;
@@ -25,19 +27,19 @@ mod wrapper;
 use std::io;
 use std::process::ExitCode;
 
-use belay_control::node::{Event, Job};
+use belay_control::node::Event;
 use belay_control::{Problem, limits, stream};
 
 use crate::node::{Node, Supervisor};
 
 /// Serves the supervisor on standard input and output, until it hangs up.
 pub fn run() -> ExitCode {
-    let (Ok(supervisor), Ok(job)) = (Supervisor::new(), stream::receive::<Job>(&mut io::stdin()))
+    let (Ok(supervisor), Ok((job, id))) = (Supervisor::new(), stream::receive(&mut io::stdin()))
     else {
         eprintln!("belay: `belay agent` is started by `belay run`, not by hand");
         return ExitCode::FAILURE;
     };
-    match Node::new(job, &supervisor).and_then(|mut node| node.serve()) {
+    match Node::new(job, id, &supervisor).and_then(|mut node| node.serve()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(problem) => {
             supervisor.tell(&Event::Fatal(problem));

@@ -9,7 +9,8 @@ use std::{io, thread};
 
 use belay_control::node::{Event, Job, Order};
 use belay_control::rank::Placement;
-use belay_control::{Problem, Rank, cores, layout, stream};
+use belay_control::seating::Seating;
+use belay_control::{NodeId, Problem, Rank, cores, layout, stream};
 use belay_journal::Journal;
 use belay_pmi::Services;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,6 +18,7 @@ use rustix::process::{self, Resource, Rlimit};
 
 use crate::binding::{self, Share};
 use crate::checkpoint::Checkpoints;
+use crate::gather::Gathers;
 use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
 use crate::recovery::Recovery;
@@ -41,6 +43,8 @@ impl Supervisor {
 
 pub struct Node<'a> {
     pub job: Arc<Job>,
+    pub id: NodeId,
+    pub gathers: Gathers,
     pub supervisor: &'a Supervisor,
     pub mailbox: Mailbox,
     pub journal: Arc<Journal>,
@@ -65,6 +69,7 @@ pub struct Incarnation {
     pub placement: Placement,
     pub shared_memory: OwnedFd,
     pub exited: Vec<Rank>,
+    pub seating: Seating,
 }
 
 /// What the loop waits on.
@@ -78,7 +83,7 @@ enum Source {
 }
 
 impl<'a> Node<'a> {
-    pub fn new(job: Job, supervisor: &'a Supervisor) -> Result<Self, Problem> {
+    pub fn new(job: Job, id: NodeId, supervisor: &'a Supervisor) -> Result<Self, Problem> {
         let open_files = process::getrlimit(Resource::Nofile);
         if process::getrlimit(Resource::As).current.is_some() {
             system::share_one_heap();
@@ -115,6 +120,8 @@ impl<'a> Node<'a> {
         Ok(Self {
             shares: binding::share_out(&cores::usable(), job.ranks as usize),
             job: Arc::new(job),
+            id,
+            gathers: Gathers::default(),
             supervisor,
             mailbox,
             journal: Arc::new(journal),
@@ -222,22 +229,19 @@ impl<'a> Node<'a> {
 
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Launch { incarnation, from, exited } => self.launch(incarnation, from, exited),
+            Order::Launch(launch) => self.launch(launch),
             Order::Prepare => self.prepare(),
             Order::Snapshot { epoch, hold } => self.begin_epoch(epoch, hold),
             Order::Cut { epoch } => self.cut(epoch),
             Order::Abandon { .. } => self.abandon(),
-            Order::Forget { before } => {
-                let journal = self.journal.clone();
-                self.work(
-                    move || journal.forget(before),
-                    |node, outcome| {
-                        if let Err(error) = outcome {
-                            node.tell(Event::Notice(cannot("shorten the journal")(error)));
-                        }
-                    },
-                );
+            Order::Keep { epochs } => {
+                if let Some(&oldest @ 1..) = epochs.first() {
+                    self.forget_files(oldest);
+                }
             }
+            Order::Drain { epoch } => self.tell(Event::Drained { epoch, problem: None }),
+            Order::Gathered { topic, parts } => self.gathered(&topic, parts),
+            Order::Lease { until } => self.extend_lease(until),
             Order::Halt { stacks } => self.halt(stacks),
             Order::Input { offset, bytes } => {
                 if let Some(input) = self.slots.get_mut(&0).and_then(|slot| slot.input.as_mut()) {

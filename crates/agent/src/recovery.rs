@@ -12,9 +12,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_control::node::{Event, MpiUse};
+use belay_control::node::{Event, Launch, MpiUse};
 use belay_control::parked::MESSAGE_BYTES;
 use belay_control::rank::{Placement, Reply};
+use belay_control::seating::Seating;
 use belay_control::{Epoch, Problem, Rank, layout, packet};
 use belay_image::process::{Process, Role};
 use belay_image::{Image, Label};
@@ -45,10 +46,11 @@ impl Recovery {
 }
 
 impl Node<'_> {
-    pub fn launch(&mut self, number: u32, from: Epoch, exited: Vec<Rank>) {
-        let ranks: Vec<_> = (0..self.job.ranks).filter(|rank| !exited.contains(rank)).collect();
+    pub fn launch(&mut self, Launch { incarnation: number, from, exited, seating }: Launch) {
+        let seated = seating.of_node(self.id).into_iter().flat_map(|seat| &seat.ranks);
+        let ranks: Vec<_> = seated.copied().filter(|rank| !exited.contains(rank)).collect();
         self.services.begin();
-        match self.new_incarnation(number, exited) {
+        match self.new_incarnation(number, exited, seating) {
             Ok(incarnation) => self.incarnation = Some(incarnation),
             Err(error) => return self.unusable(from, cannot("make shared memory")(error), false),
         }
@@ -96,32 +98,19 @@ impl Node<'_> {
         }
     }
 
-    fn new_incarnation(&self, number: u32, exited: Vec<Rank>) -> io::Result<Incarnation> {
+    fn new_incarnation(
+        &self,
+        number: u32,
+        exited: Vec<Rank>,
+        seating: Seating,
+    ) -> io::Result<Incarnation> {
         let (token, ranks) = (self.job.token, self.job.ranks);
         let shared_memory = memfd_create("belay-fabric", MemfdFlags::CLOEXEC)?;
         ftruncate(&shared_memory, belay_fabric::shared_memory_bytes(ranks))?;
         // This count respects a cgroup's processor quota too.
         let shares_cores = ranks as usize > std::thread::available_parallelism()?.get();
         let placement = Placement { token, ranks, incarnation: number, shares_cores };
-        Ok(Incarnation { placement, shared_memory, exited })
-    }
-
-    /// Returns the files to `epoch`, then goes on with `next` unless the launch has been called off.
-    fn after_rollback(&mut self, epoch: Epoch, next: impl FnOnce(&mut Node<'_>) + Send + 'static) {
-        let journal = self.journal.clone();
-        self.work(move || journal.roll_back(epoch), move |node, outcome| {
-            for kept in outcome.iter().flatten() {
-                let (original, copy) = (kept.original.display(), kept.copy.display());
-                node.tell(Event::Notice(Problem::new(format!(
-                    "something other than the job changed {original}; before rolling it back, Belay kept a copy in {copy}"
-                ))));
-            }
-            match outcome {
-                _ if node.incarnation.is_none() => {}
-                Ok(_) => next(node),
-                Err(error) => node.unusable(epoch, cannot("roll the files back")(error), false),
-            }
-        });
+        Ok(Incarnation { placement, shared_memory, exited, seating })
     }
 
     fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
@@ -153,7 +142,7 @@ impl Node<'_> {
         })
     }
 
-    fn unusable(&mut self, epoch: Epoch, problem: Problem, damaged: bool) {
+    pub fn unusable(&mut self, epoch: Epoch, problem: Problem, damaged: bool) {
         self.kill_all();
         self.tell(Event::Unusable { epoch, problem, damaged });
     }
@@ -282,7 +271,7 @@ impl Node<'_> {
     }
 
     pub fn restored(&mut self, rank: Rank, caller: &Caller) {
-        let Some(Incarnation { placement, shared_memory, exited }) = &self.incarnation else {
+        let Some(Incarnation { placement, shared_memory, exited, .. }) = &self.incarnation else {
             return;
         };
         let (socket, buffer) = (&caller.socket, &mut [0; MESSAGE_BYTES]);

@@ -6,12 +6,14 @@
 
 pub mod cores;
 pub mod layout;
+pub mod lease;
 pub mod limits;
 pub mod node;
 pub mod packet;
 pub mod parked;
 mod problem;
 pub mod rank;
+pub mod seating;
 #[expect(unsafe_code, reason = "it maps memory")]
 pub mod staging;
 pub mod stream;
@@ -20,6 +22,9 @@ pub use problem::Problem;
 
 /// A process's number in `MPI_COMM_WORLD`.
 pub type Rank = u32;
+
+/// Names a node controller while one supervisor lasts. A host that comes back gets a new number.
+pub type NodeId = u32;
 
 /// The number of a checkpoint. Zero is the start of the job; numbers are never reused.
 pub type Epoch = u32;

@@ -1,4 +1,6 @@
-//! What a supervisor and an agent tell each other, over the agent's standard input and output.
+//! What an agent is told and tells, over its standard input and output.
+//!
+//! Every seated node gets every order, in the same sequence. An agent answers for its own ranks.
 //!
 //! When its input closes, the agent kills every process of the job and exits.
 
@@ -8,12 +10,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Problem, Rank};
+use crate::seating::Seating;
+use crate::{Epoch, NodeId, Problem, Rank};
 
 /// Proves that a connection belongs to the job. It stays the same when the job is resumed.
 pub type Secret = [u8; 32];
 
-/// The first message to an agent.
+/// Tells apart the gathers that are under way.
+pub type Topic = String;
+/// What the nodes gave to a gather, in their order.
+pub type Parts = Vec<(NodeId, Vec<u8>)>;
+
+/// The first message to an agent is `(Job, NodeId)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     /// Random, public, and the same when the job is resumed.
@@ -21,6 +29,8 @@ pub struct Job {
     pub secret: Secret,
     /// The job directory, absolute.
     pub directory: PathBuf,
+    /// `--local-dir`: the same path on every node, but each node's own.
+    pub local_directory: Option<PathBuf>,
     /// Where the rank library was extracted.
     pub payload: PathBuf,
     pub ranks: u32,
@@ -37,7 +47,7 @@ pub enum Order {
     /// Roll the files back to `from` and start the ranks there; epoch 0 is a fresh start.
     /// Answered by [`Event::Ready`] for each rank that has not `exited`, or [`Event::Unusable`].
     /// Only for a new agent, or after [`Event::Halted`].
-    Launch { incarnation: u32, from: Epoch, exited: Vec<Rank> },
+    Launch(Launch),
     /// Make room for a snapshot while the ranks run. Answered by [`Event::Prepared`].
     Prepare,
     /// Snapshot every rank into the epoch's directory, which exists. Each rank whose command had
@@ -50,8 +60,17 @@ pub enum Order {
     Cut { epoch: Epoch },
     /// The epoch will not commit; ranks may change files again. Sent once every rank has answered.
     Abandon { epoch: Epoch },
-    /// The job will never return to an epoch before this one.
-    Forget { before: Epoch },
+    /// The committed epochs that the job may return to, oldest first. Other committed or abandoned
+    /// epochs can go. None are left once the job has finished.
+    Keep { epochs: Vec<Epoch> },
+    /// Copy this committed epoch's images of the node's ranks to the job directory. Answered by
+    /// [`Event::Drained`], unless a halt comes first. Only with a local directory, one at a time.
+    Drain { epoch: Epoch },
+    /// Every seated node has sent [`Event::Gather`] with this topic.
+    Gathered { topic: Topic, parts: Parts },
+    /// The job's processes may change files until this time of [`crate::lease::now`]. It comes
+    /// before the first launch, and about once a second.
+    Lease { until: Duration },
     /// Kill the job's processes. Answered by [`Event::Halted`], after the last event about them and
     /// about images that were being written. With `stacks`, [`Event::Stack`]s come first.
     Halt { stacks: bool },
@@ -62,6 +81,15 @@ pub enum Order {
     HoldOutput(bool),
     /// Pass a signal on to every rank.
     Signal(i32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub incarnation: u32,
+    pub from: Epoch,
+    /// In the whole job.
+    pub exited: Vec<Rank>,
+    pub seating: Seating,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -102,7 +130,7 @@ pub enum Event {
         epoch: Epoch,
         pause: Duration,
     },
-    /// The rank's image is durable.
+    /// The rank's image would survive the loss of any one node.
     Saved {
         rank: Rank,
         epoch: Epoch,
@@ -112,6 +140,16 @@ pub enum Event {
     /// What the job wrote before the cut is durable.
     FilesSaved {
         epoch: Epoch,
+    },
+    /// The images are durable in the job directory, unless there is a problem.
+    Drained {
+        epoch: Epoch,
+        problem: Option<Problem>,
+    },
+    /// This node's part of a gather. A halt calls every gather off.
+    Gather {
+        topic: Topic,
+        part: Option<Vec<u8>>,
     },
     /// The rank, or else the cut, failed. A `passing` cause is worth another try soon.
     NotSaved {

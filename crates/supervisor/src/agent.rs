@@ -43,7 +43,7 @@ impl Agent {
         let (orders, queue) = mpsc::channel();
         // A failed write means that the agent has gone, which the other thread reports.
         thread::spawn(move || {
-            stream::send(&mut input, &job)?;
+            stream::send(&mut input, &(job, 0_u32))?;
             queue.iter().try_for_each(|order: Order| stream::send(&mut input, &order))
         });
         let is_dropped = Arc::new(AtomicBool::new(false));

@@ -15,13 +15,14 @@ use crate::directory::records::{self, Durability, JobRecord, StatusRecord, Text}
 use crate::directory::store::{self, Store};
 use crate::directory::{BUILD, HISTORY, JOB, JobDirectory, SHOWN, STATUS, build, remove};
 use crate::driver::{Driver, Mail, Parts};
+use crate::fleet::{Fleet, Placing};
 use crate::input::{InputFile, Spool};
 use crate::inspect::recorded_status;
 use crate::machine::{Counters, Every, Machine, Plan, State};
 use crate::output::{Console, Output};
 use crate::payload::Payload;
 use crate::words::cannot;
-use crate::{cores, remote, signals};
+use crate::{remote, signals};
 
 /// The flags of `run` and `resume`. What is left out keeps its default, or the job's earlier value.
 #[derive(Default)]
@@ -34,15 +35,21 @@ pub struct Options {
     pub keep: bool,
     pub fresh: bool,
     pub no_bind: bool,
+    pub local_directory: Option<PathBuf>,
+    pub placing: Placing,
 }
 
 /// Runs a new job to its end, and gives the exit code.
 pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result<u8, Problem> {
-    let (record, notices) = describe_job(command, options, payload)?;
+    let (mut record, notices) = describe_job(command, options, payload)?;
     let working_directory = PathBuf::from(record.working_directory.to_os());
     let directory = JobDirectory::create(options.directory.as_deref(), &working_directory)?;
     directory.check_owner()?;
     let lock = Lock::acquire(&directory)?;
+    let mail = Mail::new();
+    let job = agent_job(&record, &directory);
+    let fleet = Fleet::start(&options.placing, options.ranks, &job, mail.inbox())?;
+    record.ranks = fleet.ranks();
     if directory.file(JOB).exists() {
         make_way(&directory, options.fresh)?;
     }
@@ -50,7 +57,7 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
     write_record(&directory, &record, Durability::Cached)?;
     let store = Store::create(&directory, record.token)?;
     let counters = Counters::default();
-    Session { directory, lock, record, store, history, counters, notices }.supervise()
+    Session { directory, lock, record, store, history, counters, notices, fleet, mail }.supervise()
 }
 
 /// Takes a job on from its newest checkpoint, and gives the exit code.
@@ -78,6 +85,9 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
     override_settings(&mut record, options)?;
     restore_payload(&record, payload)?;
     let (store, notices) = open_checkpoints(&directory, &record)?;
+    let mail = Mail::new();
+    let job = agent_job(&record, &directory);
+    let fleet = Fleet::start(&options.placing, Some(record.ranks), &job, mail.inbox())?;
     write_record(&directory, &record, Durability::Synced)?;
     let counters = Counters {
         last_epoch: store::present(&directory).into_iter().fold(status.last_epoch, u32::max),
@@ -85,7 +95,7 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
         restarts: status.restarts,
     };
     let history = History::open(&directory)?;
-    Session { directory, lock, record, store, history, counters, notices }.supervise()
+    Session { directory, lock, record, store, history, counters, notices, fleet, mail }.supervise()
 }
 
 /// Also gives what the user should be told.
@@ -117,7 +127,7 @@ fn describe_job(
         payload_hash: payload.hash.to_owned(),
         token: u64::from_le_bytes(random()?),
         secret: random::<{ size_of::<Secret>() }>()?,
-        ranks: options.ranks.unwrap_or_else(cores::available),
+        ranks: 0,
         command: command.iter().map(Text::new).collect(),
         working_directory: Text::new(working_directory),
         environment: environment
@@ -130,12 +140,17 @@ fn describe_job(
         max_restarts: options.max_restarts,
         keep: options.keep,
         bind: !options.no_bind,
+        local_directory: absolute_local_directory(options),
     };
     Ok((record, launch.notice.into_iter().collect()))
 }
 
 fn absolute_mpi_prefix(options: &Options) -> Option<PathBuf> {
     options.mpi_prefix.as_ref().map(|it| path::absolute(it).unwrap_or_else(|_| it.clone()))
+}
+
+fn absolute_local_directory(options: &Options) -> Option<Text> {
+    options.local_directory.as_ref().and_then(|it| path::absolute(it).ok()).map(Text::new)
 }
 
 fn random<const N: usize>() -> Result<[u8; N], Problem> {
@@ -191,6 +206,7 @@ fn override_settings(record: &mut JobRecord, options: &Options) -> Result<(), Pr
     }
     record.every = options.every.unwrap_or(record.every);
     record.max_restarts = options.max_restarts.or(record.max_restarts);
+    record.local_directory = absolute_local_directory(options).or(record.local_directory.take());
     record.keep |= options.keep;
     record.bind &= !options.no_bind;
     Ok(())
@@ -239,15 +255,26 @@ struct Session {
     history: History,
     counters: Counters,
     notices: Vec<String>,
+    fleet: Fleet,
+    mail: Mail,
 }
 
 impl Session {
     fn supervise(self) -> Result<u8, Problem> {
-        let Self { directory, lock, record, store, mut history, counters, mut notices } = self;
+        let Self {
+            directory,
+            lock,
+            record,
+            store,
+            mut history,
+            counters,
+            mut notices,
+            fleet,
+            mail,
+        } = self;
         let failed_to = |what: &'static str| {
             move |error: io::Error| Problem::new(format!("cannot {what}: {error}"))
         };
-        let mail = Mail::new();
         let resumed_file = record.input_file.as_ref().filter(|_| counters.incarnation > 0);
         let spool = Spool::open(&directory, resumed_file, mail.inbox())?;
         if spool.is_partial() && resumed_file.is_none() {
@@ -278,8 +305,19 @@ impl Session {
         }
         let JobRecord { ranks, every, max_restarts, keep, .. } = record;
         let output = Output::new(console, ranks);
-        let parts =
-            Parts { directory, lock, job, keep, store, history, output, spool, reaper, mail };
+        let parts = Parts {
+            directory,
+            lock,
+            job,
+            fleet,
+            keep,
+            store,
+            history,
+            output,
+            spool,
+            reaper,
+            mail,
+        };
         Ok(Driver::new(parts, Machine::start(Plan { ranks, every, max_restarts, kept, counters }))
             .run())
     }
@@ -290,6 +328,7 @@ fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
         token: record.token,
         secret: record.secret,
         directory: directory.path().to_owned(),
+        local_directory: record.local_directory.as_ref().map(|it| it.to_os().into()),
         payload: record.payload.to_os().into(),
         ranks: record.ranks,
         command: record.command.iter().map(Text::to_os).collect(),

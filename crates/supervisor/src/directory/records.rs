@@ -37,6 +37,7 @@ pub struct JobRecord {
     pub max_restarts: Option<u32>,
     pub keep: bool,
     pub bind: bool,
+    pub local_directory: Option<Text>,
 }
 
 /// How the job was doing when its supervisor last said.

@@ -18,6 +18,17 @@ pub enum Message {
     AgentGone,
     Request(Caller, Request),
     Signal(i32),
+    /// A lost host is back, as a spare.
+    NodeReturned(belay_crew::Member),
+    /// When the allocation ends. The job stops with a checkpoint in good time; it may be revised.
+    EndsAt(Instant),
+    /// The allocation is about to be taken away: checkpoint and stop.
+    Preempted,
+    /// No other supervisor can take the directory before this time of `lease::now`, so nodes may
+    /// be given leases that last until then. It comes at the start, and then once a second.
+    Tenure(std::time::Duration),
+    /// This supervisor must end the job's processes and change nothing more in the directory.
+    Evicted(belay_control::Problem),
     /// A piece of standard input; empty at its end.
     Input(Vec<u8>),
     /// The first failure to write to a stream.

@@ -33,6 +33,7 @@ pub struct Parts {
     pub directory: JobDirectory,
     pub lock: Lock,
     pub job: Job,
+    pub fleet: crate::fleet::Fleet,
     pub keep: bool,
     pub store: Store,
     pub history: History,
@@ -128,6 +129,9 @@ impl Driver {
     fn keep_house(&mut self, now: Instant) {
         self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         self.parts.lock.touch();
+        self.order(Order::Lease {
+            until: belay_control::lease::now() + belay_control::lease::LEASE,
+        });
         if self.parts.output.console.is_swamped() {
             self.feed(Input::OutputStuck);
         }
@@ -164,7 +168,12 @@ impl Driver {
                     "cannot write to standard {name}: {error}; what the job prints there is lost"
                 ));
             }
-            Message::OutputDrained => {}
+            Message::OutputDrained
+            | Message::NodeReturned(_)
+            | Message::EndsAt(_)
+            | Message::Preempted
+            | Message::Tenure(_)
+            | Message::Evicted(_) => {}
         }
     }
 
@@ -174,6 +183,10 @@ impl Driver {
                 return self.parts.output.add(rank, stream, &bytes);
             }
             Event::WantInput { offset } => return self.parts.spool.want(Some(offset)),
+            Event::Gather { topic, part } => {
+                let parts = part.into_iter().map(|part| (0, part)).collect();
+                return self.order(Order::Gathered { topic, parts });
+            }
             Event::Staged { rank, .. } => self.parts.output.mark(rank),
             Event::Process { rank, pid } => drop(self.pids.insert(rank, pid)),
             Event::Exited { rank, .. } | Event::Died { rank, .. } => drop(self.pids.remove(&rank)),
@@ -186,7 +199,10 @@ impl Driver {
     fn perform_actions(&mut self) -> Option<Ending> {
         while let Some(action) = self.machine.next_action() {
             match action {
-                Action::Order(order @ Order::Launch { from, .. }) => self.launch(from, order),
+                Action::Order(Order::Launch(mut launch)) => {
+                    launch.seating = self.parts.fleet.seat(launch.from).expect("one node").0;
+                    self.launch(launch.from, Order::Launch(launch));
+                }
                 Action::Order(order) => self.order(order),
                 Action::KillAgent => match &mut self.agent {
                     Some(agent) => agent.kill(),
@@ -248,6 +264,9 @@ impl Driver {
                 }
             }
         }
+        self.order(Order::Lease {
+            until: belay_control::lease::now() + belay_control::lease::LEASE,
+        });
         self.order(order);
     }
 

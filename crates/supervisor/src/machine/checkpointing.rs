@@ -128,7 +128,7 @@ impl Machine {
     fn snapshot(&mut self) {
         let epoch = self.counters.last_epoch;
         let hold = self.terminating.is_some()
-            || self.checkpointing.served.iter().any(|&(_, request)| request == Request::Stop);
+            || self.checkpointing.served.iter().any(|(_, request)| *request == Request::Stop);
         let mut flight = Flight::new(epoch, self.ranks.len(), self.progress(), hold);
         for (rank, &state) in (0..).zip(&self.ranks) {
             if state == RankState::Exited(MpiUse::Finalised) {
@@ -287,13 +287,13 @@ impl Machine {
     /// Manifests go before the journal that they need does.
     fn keep_only_checkpoints(&mut self) {
         let mut epochs: Vec<Epoch> = self.kept.iter().map(|checkpoint| checkpoint.epoch).collect();
-        let before = epochs[0];
+        let kept = epochs.clone();
         if let Stage::Flying(flight) = &self.checkpointing.stage {
             epochs.push(flight.epoch());
         }
         self.act(Action::KeepOnly(epochs));
-        if before > 0 && self.is_live() {
-            self.order(Order::Forget { before });
+        if kept[0] > 0 && self.is_live() {
+            self.order(Order::Keep { epochs: kept });
         }
     }
 }

@@ -9,11 +9,15 @@ use serde::{Deserialize, Serialize};
 /// Tells apart the commands that wait for an answer.
 pub type Client = u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     Checkpoint,
     /// Checkpoint, then end the job.
     Stop,
+    /// Checkpoint, then go on without this host.
+    Move {
+        from: String,
+    },
 }
 
 #[derive(Debug)]

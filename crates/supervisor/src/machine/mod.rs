@@ -234,7 +234,11 @@ impl Machine {
             | Event::Saved { .. }
             | Event::FilesSaved { .. }
             | Event::NotSaved { .. } => self.on_epoch_event(event),
-            Event::Process { .. } | Event::Output { .. } | Event::WantInput { .. } => {}
+            Event::Drained { .. }
+            | Event::Gather { .. }
+            | Event::Process { .. }
+            | Event::Output { .. }
+            | Event::WantInput { .. } => {}
         }
     }
 
@@ -248,7 +252,12 @@ impl Machine {
         self.counters.incarnation += 1;
         self.phase =
             Phase::Launching { warn_at: (from == 0).then_some(self.now + UNPROTECTED_WARNING) };
-        self.order(Order::Launch { incarnation: self.counters.incarnation, from, exited });
+        self.order(Order::Launch(belay_control::node::Launch {
+            incarnation: self.counters.incarnation,
+            from,
+            exited,
+            seating: Default::default(),
+        }));
     }
 
     fn on_ready(&mut self, rank: Rank) {

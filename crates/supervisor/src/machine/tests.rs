@@ -92,7 +92,9 @@ impl Story {
     fn halted(&mut self) -> Result<Epoch, i32> {
         self.event(Event::Halted);
         let outcome = self.actions.iter().rev().find_map(|action| match *action {
-            Action::Order(Order::Launch { from, .. }) => Some(Ok(from)),
+            Action::Order(Order::Launch(belay_control::node::Launch { from, .. })) => {
+                Some(Ok(from))
+            }
             Action::End(Ending::Failed { code, .. }) => Some(Err(code)),
             Action::End(Ending::Signalled(signal)) => Some(Err(-signal)),
             Action::End(Ending::Stopped) => Some(Err(75)),
@@ -115,7 +117,7 @@ fn the_start_is_forgotten_only_once_there_are_two_checkpoints() {
     story.checkpoint();
     assert!(story.take().ends_with(&[Action::KeepOnly(vec![0, 1]), Action::Reply(0, Ok(1))]));
     story.checkpoint();
-    let forget = Action::Order(Order::Forget { before: 1 });
+    let forget = Action::Order(Order::Keep { epochs: vec![1, 2] });
     assert!(story.take().ends_with(&[
         Action::KeepOnly(vec![1, 2]),
         forget,

@@ -184,7 +184,7 @@ impl Agent {
     fn obey(&mut self, order: Order) {
         assert!(!self.halting, "{order:?} during a halt");
         match order {
-            Order::Launch { from, exited, .. } => self.launch(from, &exited),
+            Order::Launch(launch) => self.launch(launch.from, &launch.exited),
             Order::Prepare => self.events.push_back(Event::Prepared { image_bytes: 100 }),
             Order::Snapshot { epoch, hold } => {
                 assert!(!self.processes.contains(&Process::Starting), "a rank is not ready");
@@ -203,7 +203,7 @@ impl Agent {
                 self.flight.syncing_files = true;
             }
             Order::Abandon { epoch } => self.close(epoch, true),
-            Order::Forget { before } => self.journal_floor = self.journal_floor.max(before),
+            Order::Keep { epochs } => self.journal_floor = self.journal_floor.max(epochs[0]),
             Order::Halt { .. } => {
                 self.processes.fill(Process::Gone);
                 self.flight.unstaged.clear();

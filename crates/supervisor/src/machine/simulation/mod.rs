@@ -157,10 +157,10 @@ impl World {
         let problem = Problem::new("the disk is full");
         match action {
             Action::Order(order) => {
-                match order {
-                    Order::Launch { from, .. } => assert_eq!(from, self.newest()),
-                    Order::Forget { before } => {
-                        assert!(self.manifests.range(..before).count() == 0)
+                match &order {
+                    Order::Launch(launch) => assert_eq!(launch.from, self.newest()),
+                    Order::Keep { epochs } => {
+                        assert!(self.manifests.range(..epochs[0]).count() == 0)
                     }
                     _ => {}
                 }
