@@ -12,6 +12,7 @@ pub mod node;
 pub mod packet;
 pub mod parked;
 mod problem;
+pub mod processor;
 pub mod rank;
 pub mod seating;
 #[expect(unsafe_code, reason = "it maps memory")]
