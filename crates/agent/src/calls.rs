@@ -1,6 +1,8 @@
 //! Answers the job's processes.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -9,7 +11,8 @@ use belay_control::rank::{Call, Launcher, Reply, Request};
 use belay_control::{Problem, Rank, layout, packet};
 use belay_image::process::Role;
 use belay_imager::proc::Proc;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -21,37 +24,68 @@ use crate::{cannot, symbols, system, wrapper};
 /// How long a new connection may stay silent before its thread is taken back.
 const GREETING_PATIENCE: Duration = Duration::from_secs(600);
 
-/// The same when the job is resumed, since restored processes remember it.
-pub fn socket_name(job: &Job) -> String {
-    format!("belay-agent-{:016x}", job.token)
+/// The same wherever and whenever the rank runs, since restored processes remember it. Each rank
+/// has its own, because two agents may share a network namespace.
+pub fn socket_name(job: &Job, rank: Rank) -> String {
+    format!("belay-agent-{:016x}-{rank}", job.token)
 }
 
-pub fn listen(job: &Job, mailbox: Mailbox) -> Result<(), Problem> {
-    let bind = || {
-        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-        let listener = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
-        net::bind(&listener, &SocketAddrUnix::new_abstract_name(socket_name(job).as_bytes())?)?;
-        net::listen(&listener, i32::MAX).map(|()| listener)
-    };
-    let listener = bind().map_err(|error| {
-        cannot("listen for the ranks")(error).hint("is a copy of this job running on this machine?")
-    })?;
-    let secret = job.secret;
-    thread::spawn(move || {
-        loop {
-            let Ok(socket) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
-                // Out of descriptors, most likely; the caller stays in the queue.
-                thread::sleep(Duration::from_millis(10));
-                continue;
-            };
-            let peer = sockopt::socket_peercred(&socket);
-            if let Some(peer) = peer.ok().filter(|peer| peer.uid == rustix::process::geteuid()) {
-                let (mailbox, process) = (mailbox.clone(), Proc(peer.pid.as_raw_nonzero().get()));
-                thread::spawn(move || greet(Caller { socket, process }, &secret, &mailbox));
+/// Answers at some ranks' names, which are free for another agent once this is dropped.
+pub struct Listeners {
+    stop: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Listeners {
+    pub fn open(job: &Job, ranks: &[Rank], mailbox: Mailbox) -> Result<Self, Problem> {
+        let bind = |&rank: &Rank| {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let listener =
+                net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+            let name = SocketAddrUnix::new_abstract_name(socket_name(job, rank).as_bytes())?;
+            net::bind(&listener, &name)?;
+            net::listen(&listener, i32::MAX).map(|()| listener)
+        };
+        let failed = |error| {
+            let problem = cannot("listen for the ranks")(error);
+            match error {
+                Errno::ADDRINUSE => problem.hint("is a copy of this job running on this machine?"),
+                _ => problem,
             }
-        }
-    });
-    Ok(())
+        };
+        let listeners = ranks.iter().map(bind).collect::<Result<Vec<_>, _>>().map_err(failed)?;
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(failed)?);
+        let (secret, stopped) = (job.secret, stop.clone());
+        let thread = thread::spawn(move || {
+            let watched = [&*stopped].into_iter().chain(&listeners);
+            let mut entries: Vec<_> = watched.map(|one| PollFd::new(one, PollFlags::IN)).collect();
+            while poll(&mut entries, None).is_err() || entries[0].revents().is_empty() {
+                for entry in entries[1..].iter().filter(|entry| !entry.revents().is_empty()) {
+                    accept(entry.as_fd(), secret, &mailbox);
+                }
+            }
+        });
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn accept(listener: BorrowedFd<'_>, secret: Secret, mailbox: &Mailbox) {
+    let Ok(socket) = net::accept_with(listener, SocketFlags::CLOEXEC) else {
+        // Out of descriptors, most likely; the caller stays in the queue.
+        return thread::sleep(Duration::from_millis(10));
+    };
+    let peer = sockopt::socket_peercred(&socket);
+    if let Some(peer) = peer.ok().filter(|peer| peer.uid == rustix::process::geteuid()) {
+        let (mailbox, process) = (mailbox.clone(), Proc(peer.pid.as_raw_nonzero().get()));
+        thread::spawn(move || greet(Caller { socket, process }, &secret, &mailbox));
+    }
 }
 
 pub struct Caller {
@@ -214,8 +248,10 @@ impl Node<'_> {
                 });
                 match connection {
                     Ok(belay_pmi::Connection { environment, socket }) => {
-                        let attached = [&incarnation.shared_memory].into_iter().chain(&socket);
-                        let reply = Reply::Joined { placement: incarnation.placement, environment };
+                        let attached =
+                            [&incarnation.wiring.shared_memory].into_iter().chain(&socket);
+                        let reply =
+                            Reply::Joined { placement: incarnation.wiring.placement, environment };
                         caller.answer(&reply, &attached.map(AsFd::as_fd).collect::<Vec<_>>());
                     }
                     Err(problem) => {

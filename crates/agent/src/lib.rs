@@ -22,6 +22,7 @@ mod staging;
 mod symbols;
 mod system;
 mod tee;
+mod wiring;
 mod wrapper;
 
 use std::io;

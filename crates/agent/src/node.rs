@@ -8,7 +8,6 @@ use std::time::Instant;
 use std::{io, thread};
 
 use belay_control::node::{Event, Job, Order};
-use belay_control::rank::Placement;
 use belay_control::seating::Seating;
 use belay_control::{NodeId, Problem, Rank, cores, layout, stream};
 use belay_journal::Journal;
@@ -23,7 +22,8 @@ use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
 use crate::recovery::Recovery;
 use crate::slot::Slot;
-use crate::{calls, cannot, processes, system};
+use crate::wiring::Wiring;
+use crate::{cannot, processes, system};
 
 pub struct Supervisor(File);
 
@@ -66,8 +66,7 @@ pub struct Node<'a> {
 }
 
 pub struct Incarnation {
-    pub placement: Placement,
-    pub shared_memory: OwnedFd,
+    pub wiring: Wiring,
     pub exited: Vec<Rank>,
     pub seating: Seating,
 }
@@ -97,7 +96,6 @@ impl<'a> Node<'a> {
             io::Result::Ok((system::watch_children()?, mailbox::new()?))
         })()
         .map_err(cannot("start the agent"))?;
-        calls::listen(&job, mailbox.clone())?;
 
         let directory = &job.directory;
         let scratch = layout::scratch(directory);

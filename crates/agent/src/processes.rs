@@ -95,7 +95,7 @@ impl Node<'_> {
         let secret: String = job.secret.iter().map(|byte| format!("{byte:02x}")).collect();
         command
             .env("FI_PROVIDER_PATH", &job.payload)
-            .env(AGENT_VARIABLE, calls::socket_name(job))
+            .env(AGENT_VARIABLE, calls::socket_name(job, rank))
             .env(SECRET_VARIABLE, secret)
             .env(RANK_VARIABLE, rank.to_string())
             .env_remove(RESTORING_VARIABLE);

@@ -6,26 +6,23 @@
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use belay_control::node::{Event, Launch, MpiUse};
-use belay_control::parked::MESSAGE_BYTES;
-use belay_control::rank::{Placement, Reply};
-use belay_control::seating::Seating;
-use belay_control::{Epoch, Problem, Rank, layout, packet};
+use belay_control::rank::Reply;
+use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::process::{Process, Role};
 use belay_image::{Image, Label};
 use belay_imager::proc::Proc;
 use belay_imager::restore::Verified;
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::calls::Caller;
-use crate::node::{Incarnation, Node};
+use crate::node::Node;
 use crate::tee::Tee;
 use crate::wrapper::Given;
 use crate::{cannot, open_files};
@@ -52,7 +49,7 @@ impl Node<'_> {
         self.services.begin();
         match self.new_incarnation(number, exited, seating) {
             Ok(incarnation) => self.incarnation = Some(incarnation),
-            Err(error) => return self.unusable(from, cannot("make shared memory")(error), false),
+            Err(problem) => return self.unusable(from, problem, false),
         }
         if from == 0 {
             return self.after_rollback(0, move |node| node.spawn_all(&ranks, 0));
@@ -96,21 +93,6 @@ impl Node<'_> {
             // If that is not allowed, a program that needs it says so itself.
             let _ = DirBuilder::new().recursive(true).mode(0o700).create(path);
         }
-    }
-
-    fn new_incarnation(
-        &self,
-        number: u32,
-        exited: Vec<Rank>,
-        seating: Seating,
-    ) -> io::Result<Incarnation> {
-        let (token, ranks) = (self.job.token, self.job.ranks);
-        let shared_memory = memfd_create("belay-fabric", MemfdFlags::CLOEXEC)?;
-        ftruncate(&shared_memory, belay_fabric::shared_memory_bytes(ranks))?;
-        // This count respects a cgroup's processor quota too.
-        let shares_cores = ranks as usize > std::thread::available_parallelism()?.get();
-        let placement = Placement { token, ranks, incarnation: number, shares_cores };
-        Ok(Incarnation { placement, shared_memory, exited, seating })
     }
 
     fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
@@ -268,19 +250,6 @@ impl Node<'_> {
         slot.mpi_use =
             if image.process().has_finalised { MpiUse::Finalised } else { MpiUse::Initialised };
         Ok(supplies)
-    }
-
-    pub fn restored(&mut self, rank: Rank, caller: &Caller) {
-        let Some(Incarnation { placement, shared_memory, exited, .. }) = &self.incarnation else {
-            return;
-        };
-        let (socket, buffer) = (&caller.socket, &mut [0; MESSAGE_BYTES]);
-        let mut ranks = exited.iter().map(Some).chain([None]);
-        let sent = packet::send(socket, buffer, placement, &[shared_memory.as_fd()])
-            .and_then(|()| ranks.try_for_each(|rank| packet::send(socket, buffer, &rank, &[])));
-        if sent.is_ok() {
-            self.tell(Event::Ready { rank });
-        }
     }
 }
 
