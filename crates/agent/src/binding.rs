@@ -1,7 +1,28 @@
 //! Shares the node's cores out among its ranks.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use belay_control::cores::Core;
 use rustix::thread::CpuSet;
+use rustix::time::{ClockId, clock_gettime};
+
+/// The same for nodes that are really one set of cores: containers, or two names of one machine.
+pub type Pool = u64;
+
+pub fn pool(cores: &[Core]) -> Pool {
+    // Containers hide the boot id, but not when their kernel started. The coarse clocks move
+    // together, so between two ticks their difference gives that to the nanosecond.
+    let started = loop {
+        let clocks = [ClockId::MonotonicCoarse, ClockId::RealtimeCoarse, ClockId::MonotonicCoarse];
+        let [before, calendar, after] = clocks.map(clock_gettime);
+        if before == after {
+            break calendar - before;
+        }
+    };
+    let mut hasher = DefaultHasher::new();
+    (started.tv_sec, started.tv_nsec, cores).hash(&mut hasher);
+    hasher.finish()
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Share {
@@ -39,6 +60,13 @@ mod tests {
     fn processors(ranks: usize) -> Vec<Vec<usize>> {
         let cores = [vec![0, 4], vec![1, 5], vec![2, 6], vec![3, 7]];
         share_out(&cores, ranks).into_iter().map(|share| share.processors).collect()
+    }
+
+    #[test]
+    fn a_pool_is_one_kernels_set_of_cores() {
+        let first = pool(&[vec![0], vec![1]]);
+        assert!((0..100_000).all(|_| pool(&[vec![0], vec![1]]) == first));
+        assert_ne!(pool(&[vec![0]]), first);
     }
 
     #[test]

@@ -78,7 +78,8 @@ impl Node<'_> {
         if self.recovery.is_some() {
             return None;
         }
-        let next_look = self.checkpoints.areas.give_back_if_short();
+        let cores = self.places.values().map(|place| place.share.cores).sum();
+        let next_look = self.checkpoints.areas.give_back_if_short(cores);
         let Some(current) = self.checkpoints.current.as_mut() else { return next_look };
         current.unanswered.retain(|rank| self.slots.get(rank).is_some_and(|slot| !slot.has_ended));
         if current.unanswered.is_empty() {

@@ -9,14 +9,14 @@ use std::{io, thread};
 
 use belay_control::node::{Event, Job, Order};
 use belay_control::seating::Seating;
-use belay_control::{NodeId, Problem, Rank, cores, layout, stream};
+use belay_control::{NodeId, Problem, Rank, layout, stream};
 use belay_journal::Journal;
 use belay_pmi::Services;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Resource, Rlimit};
 
-use crate::binding::{self, Share};
 use crate::checkpoint::Checkpoints;
+use crate::environment::Place;
 use crate::gather::Gathers;
 use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
@@ -49,11 +49,14 @@ pub struct Node<'a> {
     pub mailbox: Mailbox,
     pub journal: Arc<Journal>,
     pub services: Arc<Services>,
-    pub shares: Vec<Share>,
+    /// Of the ranks that were last seated here.
+    pub places: BTreeMap<Rank, Place>,
     /// The limit that the agent was started with, for its ranks.
     pub open_files: Rlimit,
     pub slots: BTreeMap<Rank, Slot>,
     pub incarnation: Option<Incarnation>,
+    /// How many this agent has been ordered.
+    pub launches: u64,
     pub checkpoints: Checkpoints,
     pub recovery: Option<Recovery>,
     pub halting: Option<Halting>,
@@ -116,7 +119,7 @@ impl<'a> Node<'a> {
             orders.post(|node| node.is_orphaned = true);
         });
         Ok(Self {
-            shares: binding::share_out(&cores::usable(), job.ranks as usize),
+            places: BTreeMap::new(),
             job: Arc::new(job),
             id,
             gathers: Gathers::default(),
@@ -127,6 +130,7 @@ impl<'a> Node<'a> {
             open_files,
             slots: BTreeMap::new(),
             incarnation: None,
+            launches: 0,
             checkpoints: Checkpoints::default(),
             recovery: None,
             halting: None,
@@ -283,6 +287,5 @@ impl Drop for Node<'_> {
     fn drop(&mut self) {
         self.kill_groups();
         processes::kill_descendants();
-        let _ = fs::remove_dir_all(layout::scratch(&self.job.directory));
     }
 }

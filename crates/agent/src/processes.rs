@@ -1,20 +1,18 @@
 //! Starts the ranks' commands, and tells their deaths from their exits.
 
-use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 use std::{io, thread};
 
+use belay_control::Rank;
 use belay_control::node::{Event, MpiUse};
-use belay_control::rank::{AGENT_VARIABLE, RANK_VARIABLE, RESTORING_VARIABLE, SECRET_VARIABLE};
-use belay_control::{Rank, layout};
 use belay_image::process::Role;
 use belay_imager::proc::Proc;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use crate::calls;
+use crate::environment;
 use crate::input::Input;
 use crate::node::Node;
 use crate::slot::{Outlet, Roles, Slot};
@@ -35,7 +33,8 @@ impl Node<'_> {
         roles.add(&outlets[1].writer, Role::Stderr)?;
         roles.add(&lifeline.0, Role::Lifeline)?;
 
-        let mut command = self.command(rank, is_restoring);
+        let place = &self.places[&rank];
+        let mut command = environment::command(&self.job, rank, place, is_restoring);
         command.stdout(outlets[0].writer.try_clone()?).stderr(outlets[1].writer.try_clone()?);
         command.stdin(Stdio::null());
         if let Some(input) = &input {
@@ -43,7 +42,7 @@ impl Node<'_> {
             command.stdin(input.reader.try_clone()?);
             self.tell(input.wish());
         }
-        let processors = self.shares[rank as usize].as_set().filter(|_| self.job.bind);
+        let processors = place.share.as_set().filter(|_| self.job.bind);
         let birthright = Birthright {
             lifeline: lifeline.0.try_clone()?,
             processors,
@@ -75,34 +74,6 @@ impl Node<'_> {
         self.slots.insert(rank, slot);
         self.tell(Event::Process { rank, pid });
         Ok(())
-    }
-
-    fn command(&self, rank: Rank, is_restoring: bool) -> Command {
-        let job = &self.job;
-        let mut command = Command::new(&job.command[0]);
-        command.args(&job.command[1..]).current_dir(&job.working_directory).env_clear();
-        // The rank believes that it has the node to itself, so it must be told its share.
-        command.env("OMP_NUM_THREADS", self.shares[rank as usize].cores.to_string());
-        command.envs(job.environment.iter().cloned());
-        command.envs(belay_pmi::rank_environment(rank, job.ranks));
-        let mut prepend = |name: &str, first: &OsStr| {
-            let theirs = job.environment.iter().rfind(|(key, _)| key == name);
-            let parts: Vec<_> =
-                [first].into_iter().chain(theirs.map(|(_, value)| &**value)).collect();
-            command.env::<_, OsString>(name, parts.join(OsStr::new(":")));
-        };
-        prepend("LD_PRELOAD", job.payload.join(layout::RANK_LIBRARY).as_os_str());
-        let secret: String = job.secret.iter().map(|byte| format!("{byte:02x}")).collect();
-        command
-            .env("FI_PROVIDER_PATH", &job.payload)
-            .env(AGENT_VARIABLE, calls::socket_name(job, rank))
-            .env(SECRET_VARIABLE, secret)
-            .env(RANK_VARIABLE, rank.to_string())
-            .env_remove(RESTORING_VARIABLE);
-        if is_restoring {
-            command.env(RESTORING_VARIABLE, "1");
-        }
-        command
     }
 
     pub fn reap(&mut self) {

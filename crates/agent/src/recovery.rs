@@ -1,18 +1,16 @@
-//! Starts an incarnation, afresh or from an epoch.
+//! Restores the node's ranks from an epoch.
 //!
-//! To restore: check the images, roll the files back, start the commands, wait for the process to
+//! The steps: check the images, roll the files back, start the commands, wait for the process to
 //! take over in each, roll back what their wrapper scripts did meanwhile, and run the restorers.
 
 use std::collections::BTreeMap;
-use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belay_control::node::{Event, Launch, MpiUse};
+use belay_control::node::{Event, MpiUse};
 use belay_control::rank::Reply;
 use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::process::{Process, Role};
@@ -43,18 +41,7 @@ impl Recovery {
 }
 
 impl Node<'_> {
-    pub fn launch(&mut self, Launch { incarnation: number, from, exited, seating }: Launch) {
-        let seated = seating.of_node(self.id).into_iter().flat_map(|seat| &seat.ranks);
-        let ranks: Vec<_> = seated.copied().filter(|rank| !exited.contains(rank)).collect();
-        self.services.begin();
-        match self.new_incarnation(number, exited, seating) {
-            Ok(incarnation) => self.incarnation = Some(incarnation),
-            Err(problem) => return self.unusable(from, problem, false),
-        }
-        if from == 0 {
-            return self.after_rollback(0, move |node| node.spawn_all(&ranks, 0));
-        }
-        self.remake_temporary_directory();
+    pub fn recover(&mut self, ranks: Vec<Rank>, from: Epoch) {
         let job = self.job.clone();
         let areas = ranks.iter().map(|&rank| (rank, self.checkpoints.areas.take(rank))).collect();
         let verify = move |(rank, mut area): (Rank, Option<_>)| {
@@ -87,15 +74,7 @@ impl Node<'_> {
         );
     }
 
-    /// A batch system removes a job's `TMPDIR` with the allocation, but the ranks remember it.
-    fn remake_temporary_directory(&self) {
-        for (_, path) in self.job.environment.iter().filter(|(name, _)| name == "TMPDIR") {
-            // If that is not allowed, a program that needs it says so itself.
-            let _ = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        }
-    }
-
-    fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
+    pub fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
         if let Err(problem) = self.check_files() {
             return self.unusable(from, problem, false);
         }
@@ -103,6 +82,9 @@ impl Node<'_> {
             let (program, place) =
                 (self.job.command[0].display(), self.job.working_directory.display());
             self.unusable(from, cannot(&format!("start {program} in {place}"))(error), false);
+        } else if ranks.is_empty() {
+            // No takeover will lead there, and the other nodes wait for this one.
+            self.undo_scripts(BTreeMap::new());
         }
     }
 

@@ -14,7 +14,10 @@ use crate::node::Node;
 
 /// Enough to stream an image through at full speed.
 const SMALL_BYTES: u64 = 8 << 20;
-const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// About as fast as one core can touch fresh memory.
+const GROWTH_BYTES_PER_SECOND: f64 = 4e9;
+const SHORTEST_WATCH: Duration = Duration::from_millis(100);
+const LONGEST_WATCH: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct StagingAreas {
@@ -30,6 +33,12 @@ impl StagingAreas {
 
     pub fn put_back(&mut self, rank: Rank, area: Option<Staging>) {
         self.idle.extend(area.map(|area| (rank, area)));
+        // It may have grown.
+        self.next_look = None;
+    }
+
+    pub fn keep_only(&mut self, ranks: &[Rank]) {
+        self.idle.retain(|rank, _| ranks.contains(rank));
     }
 
     pub fn at_least_small(area: &mut Option<Staging>) -> io::Result<&mut Staging> {
@@ -44,19 +53,25 @@ impl StagingAreas {
     }
 
     /// Frees the areas once the job has grown into half the headroom that they left. Says when to
-    /// look again.
-    pub fn give_back_if_short(&mut self) -> Option<Instant> {
+    /// look again: before its `cores` could have got that far.
+    pub fn give_back_if_short(&mut self, cores: usize) -> Option<Instant> {
         if self.idle.values().all(|area| area.capacity() <= SMALL_BYTES) {
             return None;
         }
         if self.next_look.is_none_or(|due| due <= Instant::now()) {
-            self.next_look = Some(Instant::now() + WATCH_INTERVAL);
-            if memory::available_bytes() < self.resident_bytes() / 2 {
+            let headroom = memory::available_bytes().checked_sub(self.resident_bytes() / 2);
+            if headroom.is_none() {
                 self.idle.clear();
             }
+            self.next_look = headroom.map(|bytes| Instant::now() + time_to_fill(bytes, cores));
         }
         self.next_look
     }
+}
+
+fn time_to_fill(bytes: u64, cores: usize) -> Duration {
+    let seconds = bytes as f64 / (GROWTH_BYTES_PER_SECOND * cores.max(1) as f64);
+    Duration::from_secs_f64(seconds).clamp(SHORTEST_WATCH, LONGEST_WATCH)
 }
 
 /// About how much of a process an image will hold.

@@ -32,7 +32,7 @@ pub fn kept(job: &Path) -> PathBuf {
     job.join("kept")
 }
 
-/// The MPI library's session files. The agent makes and removes it.
+/// The MPI library's session files. Agents make it; it goes when the images go.
 pub fn scratch(job: &Path) -> PathBuf {
     job.join("scratch")
 }

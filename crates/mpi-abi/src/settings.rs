@@ -66,6 +66,7 @@ const TABLE: &[Group] = &[
             // Learn every peer's address in `MPI_Init`, the only time that PMIx can be asked.
             ("OMPI_MCA_mpi_add_procs_cutoff", "2147483647"),
             ("OMPI_MCA_pmix_base_async_modex", "0"),
+            ("OMPI_MCA_pmix_base_collect_data", "1"),
             ("PMIX_MCA_gds", "hash"),
             // These have networks of their own, or map files that are shared between ranks.
             ("OMPI_MCA_coll", "^ucc,hcoll,sm,han,adapt"),

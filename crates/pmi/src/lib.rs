@@ -1,5 +1,6 @@
 //! The PMIx and PMI-1 services that MPI libraries start from.
 
+mod fence;
 mod pmi1;
 mod pmix;
 
@@ -15,6 +16,21 @@ use belay_control::{Problem, Rank};
 /// Told of a rank that aborts the job, with its exit code.
 pub type OnAbort = Box<dyn Fn(Rank, i32) + Send + Sync>;
 
+/// Gets every node's part of an exchange.
+pub type Exchanged = Box<dyn FnOnce(Vec<Vec<u8>>) + Send>;
+/// Gives this node's part to all nodes. It must not block, and need never answer once the
+/// incarnation is over.
+pub type Exchange = Arc<dyn Fn(Vec<u8>, Exchanged) + Send + Sync>;
+
+/// This node's share in one incarnation.
+#[derive(Clone)]
+pub struct Membership {
+    /// The same on every node, new in each incarnation, and not to be guessed.
+    pub name: u128,
+    pub local_ranks: u32,
+    pub exchange: Exchange,
+}
+
 /// What a rank needs to reach its service.
 pub struct Connection {
     pub environment: Vec<(OsString, OsString)>,
@@ -28,8 +44,13 @@ pub struct Services {
     token: u64,
     scratch: PathBuf,
     on_abort: Arc<OnAbort>,
-    /// Made for the first rank of an incarnation.
-    world: Mutex<Option<World>>,
+    incarnation: Mutex<Option<Incarnation>>,
+}
+
+struct Incarnation {
+    membership: Membership,
+    /// Made for the first rank.
+    world: Option<World>,
 }
 
 #[derive(Clone)]
@@ -41,12 +62,13 @@ enum World {
 impl Services {
     pub fn new(ranks: u32, token: u64, scratch: &Path, on_abort: OnAbort) -> Self {
         let (scratch, on_abort) = (scratch.to_owned(), Arc::new(on_abort));
-        Self { ranks, token, scratch, on_abort, world: Mutex::default() }
+        Self { ranks, token, scratch, on_abort, incarnation: Mutex::default() }
     }
 
     /// Forgets all earlier ranks, which are dead.
-    pub fn begin(&self) {
-        if let Some(World::Pmi1(world)) = lock(&self.world).take() {
+    pub fn begin(&self, membership: Membership) {
+        let earlier = lock(&self.incarnation).replace(Incarnation { membership, world: None });
+        if let Some(World::Pmi1(world)) = earlier.and_then(|earlier| earlier.world) {
             world.close();
         }
     }
@@ -85,17 +107,26 @@ impl Services {
     }
 
     fn world(&self, launcher: &Launcher) -> Result<World, Problem> {
-        let mut current = lock(&self.world);
+        let mut incarnation = lock(&self.incarnation);
+        let Incarnation { membership, world: current } =
+            incarnation.as_mut().expect("ranks start after `begin`");
         let world = match (&*current, launcher) {
             (Some(world), _) => world.clone(),
             (None, Launcher::Pmi1) => {
                 let (name, on_abort) =
                     (format!("belay_{:x}", self.token), Arc::clone(&self.on_abort));
-                World::Pmi1(Arc::new(pmi1::World::new(name, self.ranks, on_abort)))
+                World::Pmi1(Arc::new(pmi1::World::new(
+                    name,
+                    self.ranks,
+                    membership.clone(),
+                    on_abort,
+                )))
             }
             (None, Launcher::Pmix { library }) => {
                 let server = pmix::Server::get_or_start(library, &self.scratch)?;
-                World::Pmix { namespace: server.new_namespace(self.ranks, &self.scratch)? }
+                World::Pmix {
+                    namespace: server.new_namespace(self.ranks, membership, &self.scratch)?,
+                }
             }
         };
         Ok(current.insert(world).clone())
@@ -103,17 +134,20 @@ impl Services {
 }
 
 /// The variables by which wrapper scripts tell ranks apart, under the names of both launchers.
-pub fn rank_environment(rank: Rank, ranks: u32) -> Vec<(String, String)> {
+pub fn rank_environment(
+    [rank, ranks]: [usize; 2],
+    [local_rank, local_ranks]: [usize; 2],
+) -> Vec<(String, String)> {
     [
         ("OMPI_COMM_WORLD_RANK", rank),
         ("OMPI_COMM_WORLD_SIZE", ranks),
-        ("OMPI_COMM_WORLD_LOCAL_RANK", rank),
-        ("OMPI_COMM_WORLD_LOCAL_SIZE", ranks),
-        ("OMPI_COMM_WORLD_NODE_RANK", rank),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", local_rank),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", local_ranks),
+        ("OMPI_COMM_WORLD_NODE_RANK", local_rank),
         ("PMI_RANK", rank),
         ("PMI_SIZE", ranks),
-        ("MPI_LOCALRANKID", rank),
-        ("MPI_LOCALNRANKS", ranks),
+        ("MPI_LOCALRANKID", local_rank),
+        ("MPI_LOCALNRANKS", local_ranks),
     ]
     .map(|(name, number)| (name.to_owned(), number.to_string()))
     .into()

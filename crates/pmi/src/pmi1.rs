@@ -12,7 +12,7 @@ use std::thread;
 use belay_control::Rank;
 use belay_mpi_abi::PMI1_INITIALISED;
 
-use crate::{OnAbort, lock};
+use crate::{Membership, OnAbort, lock};
 
 /// Longer than any request that keeps to the limits we announce; a longer one ends the connection.
 const MAX_LINE_BYTES: u64 = 64 << 10;
@@ -25,10 +25,11 @@ pub enum Stage {
     Initialised,
 }
 
-/// What the ranks of one `MPI_COMM_WORLD` share.
+/// What this node's ranks of one `MPI_COMM_WORLD` share.
 pub struct World {
     name: String,
     ranks: u32,
+    membership: Membership,
     on_abort: Arc<OnAbort>,
     state: Mutex<State>,
     barrier_passed: Condvar,
@@ -37,17 +38,19 @@ pub struct World {
 #[derive(Default)]
 struct State {
     values: HashMap<String, String>,
-    /// Over all barriers so far.
-    arrivals: u64,
+    /// What was put here since the last barrier, as lines of `key value`. Neither holds a space.
+    news: String,
+    arrivals: u32,
+    barriers_passed: u64,
     closed: bool,
 }
 
 impl World {
-    pub fn new(name: String, ranks: u32, on_abort: Arc<OnAbort>) -> Self {
+    pub fn new(name: String, ranks: u32, membership: Membership, on_abort: Arc<OnAbort>) -> Self {
         // One rank on each of `ranks` nodes, so MPICH shares no memory between them.
         let mapping = ("PMI_process_mapping".to_owned(), format!("(vector,(0,{ranks},1))"));
         let state = Mutex::new(State { values: [mapping].into(), ..State::default() });
-        Self { name, ranks, on_abort, state, barrier_passed: Condvar::new() }
+        Self { name, ranks, membership, on_abort, state, barrier_passed: Condvar::new() }
     }
 
     /// Starts a thread that answers `rank` until the returned socket is closed.
@@ -67,7 +70,12 @@ impl World {
         self.barrier_passed.notify_all();
     }
 
-    fn converse(&self, mut socket: &UnixStream, rank: Rank, mut stage: Stage) -> io::Result<()> {
+    fn converse(
+        self: &Arc<Self>,
+        mut socket: &UnixStream,
+        rank: Rank,
+        mut stage: Stage,
+    ) -> io::Result<()> {
         let mut reader = BufReader::new(socket);
         loop {
             let mut bytes = Vec::new();
@@ -86,7 +94,7 @@ impl World {
         }
     }
 
-    fn answer(&self, line: &str, rank: Rank, stage: Stage) -> Option<String> {
+    fn answer(self: &Arc<Self>, line: &str, rank: Rank, stage: Stage) -> Option<String> {
         let field = |name: &str| {
             line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
         };
@@ -103,7 +111,9 @@ impl World {
             "get_universe_size" => format!("universe_size rc=0 size={}", self.ranks),
             "put" => match field("key").zip(field("value")) {
                 Some((key, value)) => {
-                    lock(&self.state).values.insert(key.to_owned(), value.to_owned());
+                    let mut state = lock(&self.state);
+                    state.values.insert(key.to_owned(), value.to_owned());
+                    state.news.extend([key, " ", value, "\n"]);
                     "put_result rc=0".to_owned()
                 }
                 None => "put_result rc=1 msg=key_or_value_missing".to_owned(),
@@ -134,14 +144,27 @@ impl World {
     }
 
     /// `None` if the world was closed first.
-    fn barrier(&self) -> Option<()> {
+    fn barrier(self: &Arc<Self>) -> Option<()> {
         let mut state = lock(&self.state);
-        state.arrivals += 1;
-        let complete_at = state.arrivals.next_multiple_of(self.ranks.into());
-        if state.arrivals == complete_at {
-            self.barrier_passed.notify_all();
+        let passed = state.barriers_passed;
+        state.arrivals = (state.arrivals + 1) % self.membership.local_ranks;
+        let news = (state.arrivals == 0).then(|| std::mem::take(&mut state.news));
+        drop(state);
+        if let Some(news) = news {
+            let world = Arc::clone(self);
+            (self.membership.exchange)(news.into(), Box::new(move |parts| world.pass(&parts)));
         }
-        let waiting = |state: &mut State| state.arrivals < complete_at && !state.closed;
-        (!self.barrier_passed.wait_while(state, waiting).ok()?.closed).then_some(())
+        let waiting = |state: &mut State| state.barriers_passed == passed && !state.closed;
+        (!self.barrier_passed.wait_while(lock(&self.state), waiting).ok()?.closed).then_some(())
+    }
+
+    fn pass(&self, news: &[Vec<u8>]) {
+        let news = news.concat();
+        let news = String::from_utf8_lossy(&news);
+        let pairs = news.lines().filter_map(|line| line.split_once(' '));
+        let mut state = lock(&self.state);
+        state.values.extend(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        state.barriers_passed += 1;
+        self.barrier_passed.notify_all();
     }
 }

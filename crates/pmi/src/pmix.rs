@@ -1,7 +1,7 @@
 //! OpenPMIx's server, from the library that the ranks' own MPI uses.
 //!
-//! Ranks use it only inside `MPI_Init`, and all of them are on this node, so it needs little help from
-//! its host: it completes fences, and answers "not supported" to everything else.
+//! Ranks use it only inside `MPI_Init`, so it needs little help from its host: that carries
+//! fences between the nodes, and answers "not supported" to everything else.
 
 use std::env;
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
@@ -16,45 +16,16 @@ use belay_control::{Problem, Rank};
 use belay_mpi_abi::pmix::{self, Array, Completion, Info, Process, Status, Value, key};
 use belay_mpi_abi::settings::{QUICK_HWLOC, misleads};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
-use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::Membership;
+use crate::fence::{self, Fence};
 
 /// A `pmix_server_module_t`, with more slots than any version has.
 static CALLBACKS: [Option<Fence>; 64] = {
     let mut slots: [Option<Fence>; 64] = [None; 64];
-    slots[3] = Some(fence);
+    slots[3] = Some(fence::fence);
     slots
 };
-
-type Fence = unsafe extern "C" fn(
-    *const Process,
-    usize,
-    *const Info,
-    usize,
-    *mut c_void,
-    usize,
-    FenceDone,
-    *mut c_void,
-) -> Status;
-type Release = unsafe extern "C" fn(*mut c_void);
-type FenceDone =
-    unsafe extern "C" fn(Status, *mut c_void, usize, *mut c_void, Release, *mut c_void);
-
-/// Completes a fence with this node's data, there being no other. OpenPMIx calls it, without
-/// checking that it is there, when a rank dies while the others wait in a fence.
-unsafe extern "C" fn fence(
-    _: *const Process,
-    _: usize,
-    _: *const Info,
-    _: usize,
-    data: *mut c_void,
-    bytes: usize,
-    done: FenceDone,
-    context: *mut c_void,
-) -> Status {
-    // SAFETY: the data is the host's to free, and is null or from `malloc`.
-    unsafe { done(pmix::SUCCESS, data, bytes, context, libc::free, data) };
-    pmix::SUCCESS
-}
 
 /// OpenPMIx keeps its state in globals, so a process has one server.
 static SERVER: OnceLock<Result<Server, Problem>> = OnceLock::new();
@@ -136,11 +107,13 @@ impl Server {
     ///
     /// Namespaces are never taken back. One is small, and the server may still be clearing up after
     /// ranks that died inside a fence.
-    pub fn new_namespace(&self, ranks: u32, scratch: &Path) -> Result<CString, Problem> {
-        let mut random = [0; 16];
-        getrandom(&mut random, GetRandomFlags::empty())
-            .map_err(|error| Problem::new(format!("cannot get random bytes: {error}")))?;
-        let name = format!("belay-{:032x}", u128::from_le_bytes(random));
+    pub fn new_namespace(
+        &self,
+        ranks: u32,
+        membership: &Membership,
+        scratch: &Path,
+    ) -> Result<CString, Problem> {
+        let name = format!("belay-{:032x}", membership.name);
         let name = CString::new(name).expect("digits hold no NUL");
 
         let scratch = c_path(scratch);
@@ -169,9 +142,10 @@ impl Server {
         );
 
         let padded = Process::new(&name, 0).namespace;
+        fence::route(padded, membership.exchange.clone());
         // SAFETY: without a callback it returns once it has copied everything.
         let status = unsafe {
-            let (local, count) = (ranks.cast_signed(), facts.len());
+            let (local, count) = (membership.local_ranks.cast_signed(), facts.len());
             (self.register_namespace)(
                 padded.as_ptr(),
                 local,

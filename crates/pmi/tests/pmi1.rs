@@ -4,11 +4,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 
 use belay_control::Rank;
 use belay_control::rank::Launcher;
 use belay_mpi_abi::PMI1_INITIALISED;
-use belay_pmi::Services;
+use belay_pmi::{Exchange, Exchanged, Membership, Services};
 
 struct Client(BufReader<UnixStream>);
 
@@ -41,18 +42,45 @@ impl Client {
 fn two_ranks() -> (Services, Receiver<(Rank, i32)>) {
     let (sender, aborts) = mpsc::channel();
     let on_abort = Box::new(move |rank, code| sender.send((rank, code)).unwrap());
-    (Services::new(2, 1, "/nonexistent".as_ref(), on_abort), aborts)
+    let services = Services::new(2, 1, "/nonexistent".as_ref(), on_abort);
+    services.begin(Membership { name: 1, local_ranks: 2, exchange: exchange_among(1) });
+    (services, aborts)
+}
+
+fn exchange_among(nodes: usize) -> Exchange {
+    let arrived = Mutex::new(Vec::<(Vec<u8>, Exchanged)>::new());
+    Arc::new(move |part, done| {
+        let mut arrived = arrived.lock().unwrap();
+        arrived.push((part, done));
+        if arrived.len() == nodes {
+            let (parts, waiting): (Vec<_>, Vec<_>) = arrived.drain(..).unzip();
+            waiting.into_iter().for_each(|done| done(parts.clone()));
+        }
+    })
 }
 
 #[test]
 fn a_barrier_waits_for_every_ranks_values() {
     let (services, _) = two_ranks();
-    let mut first = Client::join(&services, 0);
+    check_barriers(&services, &services);
+}
+
+#[test]
+fn a_barrier_carries_values_between_nodes() {
+    let membership = Membership { name: 1, local_ranks: 1, exchange: exchange_among(2) };
+    let [(one, _), (other, _)] = [two_ranks(), two_ranks()];
+    one.begin(membership.clone());
+    other.begin(membership);
+    check_barriers(&one, &other);
+}
+
+fn check_barriers(first: &Services, second: &Services) {
+    let mut first = Client::join(first, 0);
     for round in 0..3 {
         first.send("cmd=barrier_in");
         first.send(&format!("cmd=get kvsname=k key=address{round}"));
     }
-    let mut second = Client::join(&services, 1);
+    let mut second = Client::join(second, 1);
     for round in 0..3 {
         second.ask(&format!("cmd=put kvsname=k key=address{round} value=a=b"));
         assert_eq!(second.ask("cmd=barrier_in"), "cmd=barrier_out rc=0");
@@ -67,7 +95,7 @@ fn a_new_incarnation_forgets_ranks_that_died_in_a_barrier() {
     let mut dead = Client::join(&services, 0);
     dead.ask("cmd=put key=address value=stale");
     dead.send("cmd=barrier_in");
-    services.begin();
+    services.begin(Membership { name: 2, local_ranks: 2, exchange: exchange_among(1) });
     assert_eq!(dead.receive(), "");
     assert!(Client::join(&services, 1).ask("cmd=get key=address").contains("rc=1"));
 }

@@ -1,0 +1,91 @@
+//! Starts an incarnation: the nodes meet, and each takes up the ranks of its seat.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use belay_control::cores::{self, Core};
+use belay_control::node::Launch;
+use belay_control::{NodeId, Rank};
+use belay_pmi::{Exchange, Exchanged, Membership};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::binding::{self, Pool};
+use crate::environment::{self, Place};
+use crate::node::Node;
+
+impl Node<'_> {
+    pub fn launch(&mut self, Launch { incarnation: number, from, exited, seating }: Launch) {
+        let mut ranks = seating.of_node(self.id).map_or(Vec::new(), |seat| seat.ranks.clone());
+        let membership = self.membership(number, &ranks);
+        self.services.begin(membership);
+        ranks.retain(|rank| !exited.contains(rank));
+        self.checkpoints.areas.keep_only(&ranks);
+        match self.new_incarnation(number, exited, seating) {
+            Ok(incarnation) => self.incarnation = Some(incarnation),
+            Err(problem) => return self.unusable(from, problem, false),
+        }
+        environment::make_temporary_directory(&self.job);
+        let cores = cores::usable();
+        self.share("launch".into(), binding::pool(&cores), move |node, pools| {
+            node.place_ranks(&cores, &pools);
+            match from {
+                0 => node.after_rollback(0, move |node| node.spawn_all(&ranks, 0)),
+                _ => node.recover(ranks, from),
+            }
+        });
+    }
+
+    /// A gather in which every node has a part. A node that is alone asks nobody.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        &mut self,
+        topic: String,
+        part: T,
+        next: impl FnOnce(&mut Node<'_>, Vec<(NodeId, T)>) + 'static,
+    ) {
+        match self.incarnation.as_ref().map(|incarnation| incarnation.seating.seats.len()) {
+            None => {}
+            Some(1) => next(self, vec![(self.id, part)]),
+            Some(_) => self.gather(topic, Some(part), next),
+        }
+    }
+
+    /// Shares the cores out among the ranks of every node that has these same cores.
+    fn place_ranks(&mut self, cores: &[Core], pools: &[(NodeId, Pool)]) {
+        let Some(incarnation) = &mut self.incarnation else { return };
+        let own = pools.iter().find(|(node, _)| *node == self.id).map(|(_, pool)| pool);
+        let neighbours = pools.iter().filter(|(_, pool)| Some(pool) == own);
+        let seats = neighbours.filter_map(|(node, _)| incarnation.seating.of_node(*node));
+        let pooled: Vec<_> =
+            seats.flat_map(|seat| (0..seat.ranks.len()).map(move |at| (seat, at))).collect();
+        let shares = binding::share_out(cores, pooled.len());
+        incarnation.wiring.placement.shares_cores |= pooled.len() > cores.concat().len();
+        let here = pooled.into_iter().zip(shares).filter(|((seat, _), _)| seat.node == self.id);
+        self.places = here
+            .map(|((seat, local_rank), share)| {
+                (seat.ranks[local_rank], Place { local_rank, local_ranks: seat.ranks.len(), share })
+            })
+            .collect();
+    }
+
+    fn membership(&mut self, incarnation: u32, ranks: &[Rank]) -> Membership {
+        let purpose = format!("the PMIx namespace of incarnation {incarnation}");
+        let mut name = [0; 16];
+        let mut hasher = blake3::Hasher::new_keyed(&self.job.secret);
+        hasher.update(purpose.as_bytes()).finalize_xof().fill(&mut name);
+        self.launches += 1;
+        let (mailbox, launch, rounds) = (self.mailbox.clone(), self.launches, AtomicU32::new(0));
+        let exchange: Exchange = Arc::new(move |part, done: Exchanged| {
+            let topic = format!("pmi-{}", rounds.fetch_add(1, Ordering::Relaxed));
+            mailbox.post(move |node| {
+                if node.launches == launch {
+                    node.share(topic, part, |_, parts| {
+                        done(parts.into_iter().map(|(_, part)| part).collect());
+                    });
+                }
+            });
+        });
+        let local_ranks = u32::try_from(ranks.len()).expect("a rank's number has 32 bits");
+        Membership { name: u128::from_le_bytes(name), local_ranks, exchange }
+    }
+}
