@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod children;
 pub mod cores;
 pub mod layout;
 pub mod lease;

@@ -4,7 +4,6 @@
 
 #![deny(unsafe_code)]
 
-mod agent;
 mod cores;
 mod directory;
 mod driver;

@@ -8,7 +8,6 @@ use belay_control::Problem;
 use belay_control::node::{Job, Secret};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::agent::Reaper;
 use crate::directory::history::History;
 use crate::directory::lock::Lock;
 use crate::directory::records::{self, Durability, JobRecord, StatusRecord, Text};
@@ -285,7 +284,6 @@ impl Session {
         remote::listen(record.token, record.secret, mail.inbox())
             .map_err(failed_to("open the control socket"))?;
         signals::forward(mail.inbox()).map_err(failed_to("catch signals"))?;
-        let reaper = Reaper::install().map_err(failed_to("adopt the job's processes"))?;
 
         let kept = store.checkpoints();
         let Counters { last_epoch, incarnation, restarts } = counters;
@@ -304,22 +302,16 @@ impl Session {
             console.say(&notice);
         }
         let JobRecord { ranks, every, max_restarts, keep, .. } = record;
+        let nodes = u32::try_from(fleet.members().len().max(1)).unwrap_or(u32::MAX);
+        let has_local_storage = job.local_directory.is_some();
         let output = Output::new(console, ranks);
-        let parts = Parts {
-            directory,
-            lock,
-            job,
-            fleet,
-            keep,
-            store,
-            history,
-            output,
-            spool,
-            reaper,
-            mail,
-        };
-        Ok(Driver::new(parts, Machine::start(Plan { ranks, every, max_restarts, kept, counters }))
-            .run())
+        let parts =
+            Parts { directory, lock, job, fleet, keep, store, history, output, spool, mail };
+        Ok(Driver::new(
+            parts,
+            Machine::start(Plan { nodes, has_local_storage, every, max_restarts, kept, counters }),
+        )
+        .run())
     }
 }
 

@@ -33,6 +33,8 @@ struct Manifest {
     processor_us: u64,
     bytes: u64,
     output: Positions,
+    /// Whether the images were written to the nodes' own disks first.
+    went_to_nodes: bool,
 }
 
 /// A manifest with a checksum, since damage can leave valid JSON.
@@ -47,8 +49,13 @@ impl Manifest {
         xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).expect("it is plain data"))
     }
 
-    fn checkpoint(&self) -> Checkpoint {
+    fn checkpoint(&self, job: &Path) -> Checkpoint {
+        let is_missing = |rank| {
+            self.exited.binary_search(&rank).is_err()
+                && !layout::image(job, self.epoch, rank).exists()
+        };
         Checkpoint {
+            is_local: self.went_to_nodes && (0..).take(self.output.len()).any(is_missing),
             epoch: self.epoch,
             exited: self.exited.clone(),
             progress: Duration::from_micros(self.progress_us),
@@ -100,7 +107,10 @@ impl Store {
     /// What the job can return to, oldest first.
     pub fn checkpoints(&self) -> Vec<Checkpoint> {
         let start = marker(&self.directory, 0).exists().then(Checkpoint::default);
-        start.into_iter().chain(self.manifests.values().map(Manifest::checkpoint)).collect()
+        start
+            .into_iter()
+            .chain(self.manifests.values().map(|it| it.checkpoint(self.directory.path())))
+            .collect()
     }
 
     pub fn last_incarnation(&self) -> u32 {
@@ -134,6 +144,7 @@ impl Store {
             processor_us: micros(checkpoint.processor_time),
             bytes: checkpoint.bytes,
             output,
+            went_to_nodes: checkpoint.is_local,
         };
         let sealed = Sealed { checksum: manifest.checksum(), manifest };
         let path = marker(&self.directory, epoch);

@@ -2,31 +2,31 @@
 
 use std::time::{Duration, Instant};
 
+use belay_control::node::Order;
+use belay_crew::News;
+
 use super::{Driver, Mail, Message, Parts};
-use crate::directory::records::{RankStatus, StatusRecord};
+use crate::EXIT_STOPPED;
+use crate::directory::records::StatusRecord;
 use crate::machine::{Ending, State};
 use crate::output::Console;
-use crate::{EXIT_STOPPED, process};
 
-/// How long a dismissed agent may take to clean up; then it is killed.
-const AGENT_EXIT_LIMIT: Duration = Duration::from_secs(10);
+/// Longer than the controllers give their agents to clean up.
+const DISMISSAL_LIMIT: Duration = Duration::from_secs(15);
 /// How long a slow reader of the output may hold up those who wait for the job to end.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Driver {
     pub(super) fn finish(mut self, ending: &Ending) -> u8 {
-        self.dismiss_agent();
+        if *ending == Ending::Finished && !self.parts.keep {
+            self.crew.order(Order::Keep { epochs: Vec::new() });
+        }
+        self.dismiss_crew();
         self.parts.output.flush_all();
         self.parts.store.finish_deleting();
         let (state, code, reason) = self.announce(ending);
         self.drain_briefly();
-        let host = process::host_name();
-        let ranks = (0..self.parts.job.ranks).map(|rank| RankStatus {
-            rank,
-            pid: None,
-            host: host.clone(),
-        });
-        let (ranks, exit_code) = (ranks.collect(), Some(code));
+        let (ranks, exit_code) = (self.ranks.statuses(true), Some(code));
         self.publish(StatusRecord { state, ranks, exit_code, reason, ..self.live_status() });
         if state == State::Finished
             && !self.parts.keep
@@ -46,17 +46,15 @@ impl Driver {
         if code == 0 && output.console.has_lost_output() { 1 } else { code }
     }
 
-    fn dismiss_agent(&mut self) {
-        let Some(agent) = &mut self.agent else { return };
-        agent.dismiss();
-        let deadline = Instant::now() + AGENT_EXIT_LIMIT;
+    fn dismiss_crew(&mut self) {
+        self.crew.dismiss();
+        let deadline = Instant::now() + DISMISSAL_LIMIT;
         while let Some(message) = self.parts.mail.receive(deadline) {
             match message {
-                Message::AgentGone => break,
+                Message::Crew(News::Dismissed) => break,
                 message => self.on_message(message),
             }
         }
-        self.bury_agent();
     }
 
     fn drain_briefly(&mut self) {

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use belay_control::node::{Event, Stream};
+use belay_control::Problem;
+use belay_control::node::Stream;
+use belay_crew::{Member, News};
 
 use crate::machine::Request;
 use crate::remote::Caller;
@@ -13,22 +15,20 @@ use crate::remote::Caller;
 const CAPACITY: usize = 64;
 
 pub enum Message {
-    Agent(Event),
-    /// The agent's output has closed.
-    AgentGone,
+    Crew(News),
     Request(Caller, Request),
     Signal(i32),
     /// A lost host is back, as a spare.
-    NodeReturned(belay_crew::Member),
+    NodeReturned(Member),
     /// When the allocation ends. The job stops with a checkpoint in good time; it may be revised.
     EndsAt(Instant),
     /// The allocation is about to be taken away: checkpoint and stop.
     Preempted,
     /// No other supervisor can take the directory before this time of `lease::now`, so nodes may
     /// be given leases that last until then. It comes at the start, and then once a second.
-    Tenure(std::time::Duration),
+    Tenure(Duration),
     /// This supervisor must end the job's processes and change nothing more in the directory.
-    Evicted(belay_control::Problem),
+    Evicted(Problem),
     /// A piece of standard input; empty at its end.
     Input(Vec<u8>),
     /// The first failure to write to a stream.

@@ -2,25 +2,29 @@
 
 mod ending;
 mod inbox;
+mod nodes;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use belay_control::node::{Event, Job, Order, Stream};
-use belay_control::{Epoch, Problem, Rank};
+use belay_control::{Epoch, Problem};
+use belay_crew::Crew;
 use jiff::Timestamp;
 
 pub use self::inbox::{Inbox, Mail, Message};
-use crate::agent::{Agent, Reaper};
+use self::nodes::Ranks;
 use crate::directory::history::{CheckpointEntry, Entry, History, RecoveryEntry};
 use crate::directory::lock::Lock;
-use crate::directory::records::{self, Durability, RankStatus, StatusRecord};
+use crate::directory::records::{self, Durability, StatusRecord};
 use crate::directory::store::Store;
 use crate::directory::{JobDirectory, STATUS};
+use crate::fleet::Fleet;
 use crate::input::Spool;
-use crate::machine::{Action, Checkpoint, Client, Ending, Input, Machine, Recovery, Shortage};
+use crate::machine::{
+    Action, Checkpoint, Client, Ending, Input, Machine, Recovery, Request, Shortage,
+};
 use crate::output::Output;
-use crate::process;
 use crate::remote::Caller;
 use crate::space::Space;
 use crate::words::Bytes;
@@ -33,13 +37,12 @@ pub struct Parts {
     pub directory: JobDirectory,
     pub lock: Lock,
     pub job: Job,
-    pub fleet: crate::fleet::Fleet,
+    pub fleet: Fleet,
     pub keep: bool,
     pub store: Store,
     pub history: History,
     pub output: Output,
     pub spool: Spool,
-    pub reaper: Reaper,
     pub mail: Mail,
 }
 
@@ -49,9 +52,9 @@ pub struct Driver {
     started: Instant,
     next_housekeeping: Instant,
     space: Space,
-    agent: Option<Agent>,
+    crew: Crew,
     output_held: bool,
-    pids: BTreeMap<Rank, i32>,
+    ranks: Ranks,
     callers: HashMap<Client, Caller>,
     last_client: Client,
     /// Sent once the status file says the same.
@@ -62,16 +65,19 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(parts: Parts, machine: Machine) -> Self {
-        let started = Instant::now();
+        let (started, inbox) = (Instant::now(), parts.mail.inbox());
+        let tell = move |news| inbox.post(Message::Crew(news));
+        let crew = Crew::start(parts.job.clone(), parts.fleet.members(), tell);
+        crew.extend_leases(belay_control::lease::now() + belay_control::lease::LEASE);
         Self {
             space: Space::new(&parts.directory),
             parts,
             machine,
             started,
             next_housekeeping: started + HOUSEKEEPING_INTERVAL,
-            agent: None,
+            crew,
             output_held: false,
-            pids: BTreeMap::new(),
+            ranks: Ranks::default(),
             callers: HashMap::new(),
             last_client: 0,
             answers: Vec::new(),
@@ -87,7 +93,7 @@ impl Driver {
                 return self.finish(&ending);
             }
             match self.parts.spool.answer() {
-                Ok(answer) => answer.into_iter().for_each(|order| self.order(order)),
+                Ok(answer) => answer.into_iter().for_each(|order| self.crew.order(order)),
                 Err(problem) => {
                     self.fail(problem);
                     continue;
@@ -129,9 +135,7 @@ impl Driver {
     fn keep_house(&mut self, now: Instant) {
         self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         self.parts.lock.touch();
-        self.order(Order::Lease {
-            until: belay_control::lease::now() + belay_control::lease::LEASE,
-        });
+        self.crew.extend_leases(belay_control::lease::now() + belay_control::lease::LEASE);
         if self.parts.output.console.is_swamped() {
             self.feed(Input::OutputStuck);
         }
@@ -142,21 +146,23 @@ impl Driver {
 
     fn on_message(&mut self, message: Message) {
         match message {
-            Message::Agent(event) => self.on_event(event),
-            Message::AgentGone => {
-                self.bury_agent();
-                self.feed(Input::AgentLost);
+            Message::Crew(news) => self.on_news(news),
+            Message::Request(caller, request) => self.on_request(caller, request),
+            Message::NodeReturned(member) => {
+                self.say(&format!("{} is back, as a spare", member.host));
+                self.crew.add_spare(member);
             }
-            Message::Request(caller, request) => {
-                self.last_client += 1;
-                self.callers.insert(self.last_client, caller);
-                self.feed(Input::Request(self.last_client, request));
+            Message::EndsAt(at) => {
+                self.feed(Input::EndsAt(at.saturating_duration_since(self.started)))
             }
+            Message::Preempted => self.feed(Input::Preempted),
+            Message::Tenure(until) => self.crew.extend_leases(until),
+            Message::Evicted(problem) => self.fail(problem),
             Message::Signal(libc::SIGINT) => self.feed(Input::Interrupt),
             Message::Signal(signal @ (libc::SIGTERM | libc::SIGHUP)) => {
                 self.feed(Input::Terminate(signal));
             }
-            Message::Signal(signal) => self.order(Order::Signal(signal)),
+            Message::Signal(signal) => self.crew.order(Order::Signal(signal)),
             Message::Input(piece) => {
                 if let Err(problem) = self.parts.spool.add(piece) {
                     self.say(&problem.to_string());
@@ -168,46 +174,33 @@ impl Driver {
                     "cannot write to standard {name}: {error}; what the job prints there is lost"
                 ));
             }
-            Message::OutputDrained
-            | Message::NodeReturned(_)
-            | Message::EndsAt(_)
-            | Message::Preempted
-            | Message::Tenure(_)
-            | Message::Evicted(_) => {}
+            Message::OutputDrained => {}
         }
     }
 
-    fn on_event(&mut self, event: Event) {
-        match event {
-            Event::Output { rank, stream, bytes } => {
-                return self.parts.output.add(rank, stream, &bytes);
-            }
-            Event::WantInput { offset } => return self.parts.spool.want(Some(offset)),
-            Event::Gather { topic, part } => {
-                let parts = part.into_iter().map(|part| (0, part)).collect();
-                return self.order(Order::Gathered { topic, parts });
-            }
-            Event::Staged { rank, .. } => self.parts.output.mark(rank),
-            Event::Process { rank, pid } => drop(self.pids.insert(rank, pid)),
-            Event::Exited { rank, .. } | Event::Died { rank, .. } => drop(self.pids.remove(&rank)),
-            Event::Halted => self.pids.clear(),
-            _ => {}
+    fn on_request(&mut self, caller: Caller, request: Request) {
+        self.last_client += 1;
+        self.callers.insert(self.last_client, caller);
+        if let Request::Move { from } = &request
+            && let Err(problem) = self.parts.fleet.can_leave(from)
+        {
+            return self.reply(self.last_client, Err(problem));
         }
-        self.feed(Input::Agent(event));
+        self.feed(Input::Request(self.last_client, request));
     }
 
     fn perform_actions(&mut self) -> Option<Ending> {
         while let Some(action) = self.machine.next_action() {
             match action {
-                Action::Order(Order::Launch(mut launch)) => {
-                    launch.seating = self.parts.fleet.seat(launch.from).expect("one node").0;
-                    self.launch(launch.from, Order::Launch(launch));
+                Action::Launch { incarnation, from, exited } => {
+                    self.launch(incarnation, from, exited)
                 }
-                Action::Order(order) => self.order(order),
-                Action::KillAgent => match &mut self.agent {
-                    Some(agent) => agent.kill(),
-                    None => self.feed(Input::AgentLost),
-                },
+                Action::Order(order) => self.crew.order(order),
+                Action::KillAgents => self.crew.kill_halting_agents(),
+                Action::Leave(client, host) => self.leave(client, &host),
+                Action::Drained(epoch) => {
+                    self.parts.history.log(&format!("checkpoint {epoch} is in the job directory"));
+                }
                 Action::Reserve { epoch, image_bytes } => {
                     let outcome = self.reserve(epoch, image_bytes);
                     self.feed(Input::Reserved(outcome));
@@ -228,56 +221,19 @@ impl Driver {
                 }
                 Action::Say(text) => self.say(&text),
                 Action::Recovered(recovery) => self.record_recovery(recovery),
-                Action::Reply(client, answer) => {
-                    self.answers.extend(self.callers.remove(&client).map(|it| (it, answer)));
-                }
+                Action::Reply(client, answer) => self.reply(client, answer),
                 Action::End(ending) => return Some(ending),
             }
         }
         None
     }
 
-    fn order(&self, order: Order) {
-        if let Some(agent) = &self.agent {
-            agent.order(order);
-        }
-    }
-
-    fn launch(&mut self, from: Epoch, order: Order) {
-        self.parts.output.rewind(self.parts.store.output_at(from));
-        self.parts.spool.want(None);
-        // A rank that dies inside a fence can deadlock OpenPMIx's server (seen with Open MPI 5's),
-        // which only a new process cures. Restored ranks do not need it.
-        if from == 0 && self.agent.is_some() {
-            self.bury_agent();
-        }
-        if self.agent.is_none() {
-            match Agent::spawn(self.parts.job.clone(), self.parts.mail.inbox()) {
-                Ok(agent) => {
-                    self.parts.lock.share_with_agent(agent.pid());
-                    self.agent = Some(agent);
-                    self.output_held = false;
-                }
-                Err(error) => {
-                    self.fail(Problem::new(format!("cannot start the agent: {error}")));
-                    self.feed(Input::AgentLost);
-                }
-            }
-        }
-        self.order(Order::Lease {
-            until: belay_control::lease::now() + belay_control::lease::LEASE,
-        });
-        self.order(order);
+    fn reply(&mut self, client: Client, answer: Result<Epoch, Problem>) {
+        self.answers.extend(self.callers.remove(&client).map(|caller| (caller, answer)));
     }
 
     fn fail(&mut self, problem: Problem) {
-        self.feed(Input::Agent(Event::Fatal(problem)));
-    }
-
-    fn bury_agent(&mut self) {
-        self.agent = None;
-        self.parts.reaper.kill_orphans();
-        self.pids.clear();
+        self.feed(Input::Event(Event::Fatal(problem)));
     }
 
     fn reserve(&mut self, epoch: Epoch, image_bytes: u64) -> Result<(), Shortage> {
@@ -314,20 +270,19 @@ impl Driver {
     fn throttle_output(&mut self) {
         let hold = self.parts.output.console.is_congested();
         if std::mem::replace(&mut self.output_held, hold) != hold {
-            self.order(Order::HoldOutput(hold));
+            self.crew.order(Order::HoldOutput(hold));
         }
     }
 
     fn live_status(&self) -> StatusRecord {
-        let (counters, host) = (self.machine.counters(), process::host_name());
-        let status = |(&rank, &pid)| RankStatus { rank, pid: Some(pid), host: host.clone() };
+        let counters = self.machine.counters();
         StatusRecord {
             state: self.machine.state(),
             checkpoint: self.machine.newest().epoch,
             restarts: counters.restarts,
             last_epoch: counters.last_epoch,
             incarnation: counters.incarnation,
-            ranks: self.pids.iter().map(status).collect(),
+            ranks: self.ranks.statuses(false),
             exit_code: None,
             reason: None,
         }

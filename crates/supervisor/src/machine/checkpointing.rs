@@ -3,16 +3,15 @@
 use std::mem;
 use std::time::Duration;
 
-use belay_control::node::{Event, MpiUse, Order};
-use belay_control::{Epoch, Problem, Rank};
+use belay_control::node::Order;
+use belay_control::{Epoch, Problem};
+use belay_crew::{Answer, Refusal};
 
-use super::epoch::{Flight, Refusal, Step};
+use super::epoch::{Flight, Step};
 use super::interval::{Every, Schedule};
-use super::{
-    Action, AfterHalt, Checkpoint, Client, Ending, Machine, Phase, RankState, Request, Shortage,
-};
+use super::terminating::Terminating;
+use super::{Action, AfterHalt, Checkpoint, Client, Ending, Machine, Phase, Request, Shortage};
 
-const KEPT_CHECKPOINTS: usize = 2;
 /// A passing failure is retried this often, at doubling delays, before it counts as lasting.
 const QUIET_RETRIES: u32 = 7;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -28,6 +27,8 @@ enum Stage {
     },
     Flying(Flight),
     Committing(Flight, Checkpoint),
+    /// The newest epoch has committed, and the ranks stay parked until it has been drained.
+    Holding,
 }
 
 #[derive(Default)]
@@ -45,13 +46,25 @@ pub struct Checkpointing {
     waiting: Vec<(Client, Request)>,
     /// Clients that the epoch in flight will satisfy.
     served: Vec<(Client, Request)>,
+    /// Clients that are answered once the job runs on its new hosts.
+    moving: Vec<(Client, Request)>,
+    /// When the latest epoch began.
+    began: Duration,
+    /// The same for the oldest committed one that the job directory has yet to catch up with.
+    timed: Option<(Epoch, Duration)>,
+    /// How long a checkpoint last took to get there.
+    pub duration: Option<Duration>,
 }
 
 impl Checkpointing {
-    pub fn new(every: Every, newest: Option<&Checkpoint>) -> Self {
-        let mut schedule = Schedule::new(every);
+    pub fn new(every: Every, nodes: u32, newest: Option<&Checkpoint>) -> Self {
+        let mut schedule = Schedule::new(every, nodes);
         newest.into_iter().filter(|newest| newest.epoch > 0).for_each(|it| schedule.measured(it));
         Self { schedule, ..Self::default() }
+    }
+
+    pub fn epoch_in_flight(&self) -> Option<Epoch> {
+        if let Stage::Flying(flight) = &self.stage { Some(flight.epoch()) } else { None }
     }
 
     fn take_clients(&mut self) -> Vec<(Client, Request)> {
@@ -62,8 +75,11 @@ impl Checkpointing {
 impl Machine {
     pub(super) fn start_checkpointing(&mut self) {
         // The launch has worked, so epochs that were withdrawn or left half written can go.
-        self.keep_only_checkpoints();
+        self.drop_old_checkpoints();
         self.schedule_next_epoch();
+        for (client, _) in mem::take(&mut self.checkpointing.moving) {
+            self.act(Action::Reply(client, Ok(self.newest().epoch)));
+        }
     }
 
     fn schedule_next_epoch(&mut self) {
@@ -84,12 +100,15 @@ impl Machine {
             return None;
         }
         let asked = !waiting.is_empty() || self.terminating.is_some();
-        retry_at.or(asked.then_some(self.now)).or(*due)
+        let is_first = self.checkpointing.began.is_zero();
+        let measure_at = self.measure_at().filter(|_| is_first).unwrap_or(Duration::MAX);
+        retry_at.or(asked.then_some(self.now)).or(due.map(|due| due.min(measure_at)))
     }
 
     pub(super) fn begin_epoch_if_due(&mut self) {
         if self.next_epoch_at().is_some_and(|at| at <= self.now) {
             self.checkpointing.stage = Stage::Preparing;
+            self.checkpointing.began = self.now;
             self.order(Order::Prepare);
         }
     }
@@ -113,46 +132,29 @@ impl Machine {
 
     pub(super) fn on_reserved(&mut self, outcome: Result<(), Shortage>) {
         let Stage::Reserving { image_bytes } = self.checkpointing.stage else { return };
-        match outcome {
-            Ok(()) => self.snapshot(),
-            Err(Shortage { missing_bytes: Some(missing), .. })
-                if self.kept.len() > 1 && self.kept[0].bytes >= missing =>
-            {
-                self.give_up_older_checkpoint();
+        let Err(Shortage { problem, missing_bytes }) = outcome else { return self.snapshot() };
+        match self.spare_checkpoint().zip(missing_bytes) {
+            Some((&Checkpoint { epoch, bytes, .. }, missing)) if bytes >= missing => {
+                self.give_up_checkpoint(epoch);
                 self.reserve(image_bytes);
             }
-            Err(Shortage { problem, .. }) => self.fail_epoch(Refusal { problem, passing: false }),
+            _ => self.fail_epoch(Refusal { problem, passing: false }),
         }
     }
 
     fn snapshot(&mut self) {
         let epoch = self.counters.last_epoch;
         let hold = self.terminating.is_some()
-            || self.checkpointing.served.iter().any(|(_, request)| *request == Request::Stop);
-        let mut flight = Flight::new(epoch, self.ranks.len(), self.progress(), hold);
-        for (rank, &state) in (0..).zip(&self.ranks) {
-            if state == RankState::Exited(MpiUse::Finalised) {
-                flight.rank_finished(rank);
-            }
-        }
+            || self.checkpointing.served.iter().any(|(_, it)| *it != Request::Checkpoint);
+        let flight = Flight::new(epoch, self.progress(), hold, self.has_local_storage);
         self.checkpointing.stage = Stage::Flying(flight);
         self.order(Order::Snapshot { epoch, hold });
     }
 
-    pub(super) fn on_epoch_event(&mut self, event: Event) {
+    pub(super) fn on_epoch_answer(&mut self, answer: Answer) {
         if let Stage::Flying(flight) = &mut self.checkpointing.stage {
-            flight.note(event);
+            flight.note(answer);
             self.advance_epoch();
-        }
-    }
-
-    pub(super) fn on_rank_finished(&mut self, rank: Rank) {
-        let any_left = self.ranks.contains(&RankState::Ready);
-        if let Stage::Flying(flight) = &mut self.checkpointing.stage {
-            flight.rank_finished(rank);
-            if any_left {
-                self.advance_epoch();
-            }
         }
     }
 
@@ -185,26 +187,68 @@ impl Machine {
             self.checkpointing.stage = Stage::Flying(flight);
             return self.advance_epoch();
         }
-        let epoch = checkpoint.epoch;
+        let (epoch, is_local) = (checkpoint.epoch, checkpoint.is_local);
         self.checkpointing.schedule.measured(&checkpoint);
+        self.checkpointing.timed.get_or_insert((epoch, self.checkpointing.began));
         self.kept.push(checkpoint);
-        self.kept.drain(..self.kept.len().saturating_sub(KEPT_CHECKPOINTS));
         if self.is_live() {
             self.strikes.note_checkpoint();
         }
         if self.checkpointing.reported.take().is_some() {
             self.say(format!("checkpoints work again: checkpoint {epoch} is saved"));
         }
-        self.keep_only_checkpoints();
+        self.drop_old_checkpoints();
         self.schedule_next_epoch();
-        let may_stop = !matches!(self.phase, Phase::Halting { then: AfterHalt::End(_), .. });
-        if flight.hold && may_stop {
-            // Its clients are answered at the end, when the job can be resumed.
-            self.end(Ending::Stopped);
-        } else if !flight.hold {
-            for (client, _) in mem::take(&mut self.checkpointing.served) {
-                self.act(Action::Reply(client, Ok(epoch)));
+        if flight.hold {
+            self.checkpointing.stage = Stage::Holding;
+        } else {
+            self.answer_served(Ok(epoch));
+        }
+        if !is_local {
+            self.on_durable(epoch, None);
+        }
+    }
+
+    /// A committed epoch has reached the job directory, unless there is a problem.
+    pub(super) fn on_durable(&mut self, epoch: Epoch, problem: Option<Problem>) {
+        if let Some((_, began)) = self.checkpointing.timed.take_if(|(timed, _)| *timed <= epoch) {
+            self.checkpointing.duration = Some(self.now - began);
+        }
+        let is_ending = matches!(self.phase, Phase::Halting { then: AfterHalt::End(_), .. });
+        let is_held = matches!(self.checkpointing.stage, Stage::Holding);
+        if !is_held || epoch != self.newest().epoch || is_ending {
+            return;
+        }
+        self.checkpointing.stage = Stage::Idle;
+        let stops = self.checkpointing.served.iter().any(|(_, it)| *it == Request::Stop);
+        match (problem, self.terminating) {
+            (Some(_), Some(Terminating { signal, .. })) => self.end(Ending::Signalled(signal)),
+            (Some(problem), None) => {
+                self.answer_served(Err(problem));
+                if self.is_live() {
+                    self.order(Order::Abandon { epoch });
+                }
             }
+            // The clients are answered at the end, when the job can be resumed.
+            (None, terminating) if stops || terminating.is_some() => self.end(Ending::Stopped),
+            (None, _) => {
+                self.checkpointing.moving.append(&mut self.checkpointing.served);
+                self.halt(AfterHalt::Relaunch, false);
+            }
+        }
+    }
+
+    pub(super) fn leave_hosts(&mut self) {
+        for (client, request) in &mut self.checkpointing.moving {
+            if let Request::Move { from } = mem::replace(request, Request::Checkpoint) {
+                self.actions.push_back(Action::Leave(*client, from));
+            }
+        }
+    }
+
+    fn answer_served(&mut self, answer: Result<Epoch, Problem>) {
+        for (client, _) in mem::take(&mut self.checkpointing.served) {
+            self.act(Action::Reply(client, answer.clone()));
         }
     }
 
@@ -223,7 +267,7 @@ impl Machine {
         // Sizes and addresses differ from one attempt to the next, while the trouble is the same.
         let gist = problem.cause.replace(|letter: char| letter.is_ascii_digit(), "");
         let is_news = self.checkpointing.reported.replace(gist.clone()) != Some(gist);
-        if let Some((signal, _)) = self.terminating {
+        if let Some(Terminating { signal, .. }) = self.terminating {
             self.say(problem);
             return self.end(Ending::Signalled(signal));
         }
@@ -247,6 +291,7 @@ impl Machine {
 
     /// Forgets the epoch in flight, for which nothing is being written any more.
     pub(super) fn drop_epoch(&mut self) {
+        self.checkpointing.timed = None;
         if matches!(mem::take(&mut self.checkpointing.stage), Stage::Flying(_)) {
             self.keep_only_checkpoints();
         }
@@ -261,39 +306,9 @@ impl Machine {
             Ending::Failed { problem, .. } => Err(format!("the job failed: {}", problem.cause)),
         };
         let answer = answer.map_err(|why| Problem::new(format!("no checkpoint: {why}")));
-        for (client, _) in self.checkpointing.take_clients() {
+        let moving = mem::take(&mut self.checkpointing.moving);
+        for (client, _) in self.checkpointing.take_clients().into_iter().chain(moving) {
             self.act(Action::Reply(client, answer.clone()));
-        }
-    }
-
-    pub(super) fn on_space_low(&mut self) {
-        if matches!(self.phase, Phase::Running { .. }) && self.kept.len() > 1 {
-            if self.kept[0].epoch > 0 {
-                self.say(format!(
-                    "disk space is short: giving up checkpoint {} and keeping checkpoint {}",
-                    self.kept[0].epoch,
-                    self.newest().epoch
-                ));
-            }
-            self.give_up_older_checkpoint();
-        }
-    }
-
-    fn give_up_older_checkpoint(&mut self) {
-        self.kept.remove(0);
-        self.keep_only_checkpoints();
-    }
-
-    /// Manifests go before the journal that they need does.
-    fn keep_only_checkpoints(&mut self) {
-        let mut epochs: Vec<Epoch> = self.kept.iter().map(|checkpoint| checkpoint.epoch).collect();
-        let kept = epochs.clone();
-        if let Stage::Flying(flight) = &self.checkpointing.stage {
-            epochs.push(flight.epoch());
-        }
-        self.act(Action::KeepOnly(epochs));
-        if kept[0] > 0 && self.is_live() {
-            self.order(Order::Keep { epochs: kept });
         }
     }
 }

@@ -1,17 +1,17 @@
-//! One epoch in flight: who has answered, and what follows from that.
+//! One epoch in flight: what has been answered, and what follows from that.
 
 use std::time::Duration;
 
-use belay_control::node::Event;
-use belay_control::{Epoch, Problem, Rank};
+use belay_control::Epoch;
+use belay_crew::{Answer, Refusal};
 
 use super::Checkpoint;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Image {
+enum Images {
     Awaited,
     Staged,
-    /// Saved, failed, or not needed.
+    /// Saved or failed.
     Settled,
 }
 
@@ -21,12 +21,6 @@ enum Files {
     Cut,
     /// Saved, failed or abandoned.
     Settled,
-}
-
-#[derive(Clone)]
-pub struct Refusal {
-    pub problem: Problem,
-    pub passing: bool,
 }
 
 pub enum Step {
@@ -39,19 +33,19 @@ pub enum Step {
 
 pub struct Flight {
     checkpoint: Checkpoint,
-    images: Vec<Image>,
+    images: Images,
     files: Files,
     refusal: Option<Refusal>,
     abandoned: bool,
-    /// Whether the ranks stay parked, because the job is to stop.
+    /// Whether the ranks stay parked, because the job is to stop or move.
     pub hold: bool,
 }
 
 impl Flight {
-    pub fn new(epoch: Epoch, ranks: usize, progress: Duration, hold: bool) -> Self {
+    pub fn new(epoch: Epoch, progress: Duration, hold: bool, is_local: bool) -> Self {
         Self {
-            checkpoint: Checkpoint { epoch, progress, ..Checkpoint::default() },
-            images: vec![Image::Awaited; ranks],
+            checkpoint: Checkpoint { epoch, progress, is_local, ..Checkpoint::default() },
+            images: Images::Awaited,
             files: Files::Open,
             refusal: None,
             abandoned: false,
@@ -63,56 +57,39 @@ impl Flight {
         self.checkpoint.epoch
     }
 
-    /// A rank that finishes after it has staged is still restored from its image.
-    pub fn rank_finished(&mut self, rank: Rank) {
-        if self.images[rank as usize] == Image::Awaited {
-            self.images[rank as usize] = Image::Settled;
-            self.checkpoint.exited.push(rank);
-        }
-    }
-
-    pub fn note(&mut self, event: Event) {
+    pub fn note(&mut self, answer: Answer) {
         let current = self.epoch();
-        match event {
-            Event::Staged { rank, epoch, pause } if epoch == current => {
-                self.images[rank as usize] = Image::Staged;
-                self.checkpoint.pause = self.checkpoint.pause.max(pause);
+        let refusal = match answer {
+            Answer::Staged { epoch, pause, mut exited, refusal } if epoch == current => {
+                exited.sort_unstable();
+                self.images = Images::Staged;
+                (self.checkpoint.pause, self.checkpoint.exited) = (pause, exited);
+                refusal
             }
-            Event::Saved { rank, epoch, bytes, processor_time } if epoch == current => {
-                self.images[rank as usize] = Image::Settled;
-                self.checkpoint.bytes += bytes;
-                self.checkpoint.processor_time = self.checkpoint.processor_time.max(processor_time);
+            Answer::Saved { epoch, bytes, processor_time, refusal } if epoch == current => {
+                self.images = Images::Settled;
+                (self.checkpoint.bytes, self.checkpoint.processor_time) = (bytes, processor_time);
+                refusal
             }
-            Event::FilesSaved { epoch } if epoch == current => self.files = Files::Settled,
-            Event::NotSaved { rank, epoch, mut problem, passing } if epoch == current => {
-                match rank {
-                    Some(rank) => {
-                        self.images[rank as usize] = Image::Settled;
-                        if !problem.cause.contains(&format!("rank {rank}")) {
-                            problem.cause = format!("rank {rank}: {}", problem.cause);
-                        }
-                    }
-                    None => self.files = Files::Settled,
-                }
-                self.refuse(Refusal { problem, passing });
+            Answer::FilesSaved { epoch, refusal } if epoch == current => {
+                self.files = Files::Settled;
+                refusal
             }
-            _ => {}
-        }
+            _ => None,
+        };
+        Refusal::merge(&mut self.refusal, refusal);
     }
 
-    /// The first lasting cause is the one worth reporting.
     pub fn refuse(&mut self, refusal: Refusal) {
-        if self.refusal.as_ref().is_none_or(|first| first.passing && !refusal.passing) {
-            self.refusal = Some(refusal);
-        }
+        Refusal::merge(&mut self.refusal, Some(refusal));
     }
 
     /// What to do next. Once the ranks are being killed, only an epoch that was cut can commit.
     pub fn step(&mut self, ranks_live: bool) -> Option<Step> {
-        if self.images.contains(&Image::Awaited) {
+        if self.images == Images::Awaited {
             return None;
         }
-        let written = !self.images.contains(&Image::Staged);
+        let written = self.images == Images::Settled;
         match (&self.refusal, self.files) {
             (None, Files::Settled) if written => Some(Step::Commit(self.checkpoint.clone())),
             _ if !ranks_live => None,

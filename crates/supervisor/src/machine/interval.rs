@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
 
-/// The mean time between failures that is assumed until the job has had one.
+/// The mean time between a node's failures that is assumed until the job has had one.
 const NODE_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Leaves a minute for the first checkpoint to commit within five.
 const FIRST_INTERVAL: Duration = Duration::from_secs(4 * 60);
@@ -78,11 +78,12 @@ pub struct Schedule {
     /// What the last checkpoint cost the job.
     cost: Option<Duration>,
     failures: u32,
+    nodes: u32,
 }
 
 impl Schedule {
-    pub fn new(every: Every) -> Self {
-        Self { every, ..Self::default() }
+    pub fn new(every: Every, nodes: u32) -> Self {
+        Self { every, nodes, ..Self::default() }
     }
 
     pub fn measured(&mut self, checkpoint: &Checkpoint) {
@@ -95,7 +96,7 @@ impl Schedule {
 
     /// `watched` is the time in which the failures so far were seen.
     pub fn interval(&self, watched: Duration) -> Option<Duration> {
-        let between_failures = watched.checked_div(self.failures).unwrap_or(NODE_YEAR);
+        let between_failures = watched.checked_div(self.failures).unwrap_or(NODE_YEAR / self.nodes);
         match (self.every, self.cost) {
             (Every::Never, _) => None,
             (Every::Fixed(interval), _) => Some(interval),
@@ -137,7 +138,7 @@ mod tests {
 
     #[test]
     fn auto_starts_early_then_follows_cost_and_failures() {
-        let mut schedule = Schedule::new(Every::Auto);
+        let mut schedule = Schedule::new(Every::Auto, 1);
         assert_eq!(schedule.interval(Duration::ZERO), Some(FIRST_INTERVAL));
         schedule.measured(&Checkpoint { pause: seconds(2), ..Checkpoint::default() });
         assert_eq!(schedule.interval(seconds(300)), Some(LONGEST_INTERVAL));

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use belay_control::node::{Event, Order};
 use belay_control::{Epoch, Problem, Rank};
+use belay_crew::Answer;
 use serde::{Deserialize, Serialize};
+
+use super::stacks::Stacks;
 
 /// Tells apart the commands that wait for an answer.
 pub type Client = u64;
@@ -22,14 +25,21 @@ pub enum Request {
 
 #[derive(Debug)]
 pub enum Input {
-    Agent(Event),
-    /// The agent has gone, and so has every process that it started. The next launch gets a new one.
-    AgentLost,
+    Answer(Answer),
+    /// Bad news, or a notice.
+    Event(Event),
+    /// No rank is left, and a lost node can no longer change the job's files.
+    Halted(Stacks),
+    /// Ranks have been lost with their node or their agent, as this says.
+    Lost(String),
     Request(Client, Request),
     /// Ctrl-C.
     Interrupt,
     /// A signal that asks for a checkpoint and a stop.
     Terminate(i32),
+    Preempted,
+    /// When the allocation ends.
+    EndsAt(Duration),
     /// Answers [`Action::Reserve`], before any other input.
     Reserved(Result<(), Shortage>),
     /// Answers [`Action::Commit`], before any other input.
@@ -45,8 +55,18 @@ pub enum Input {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
     Order(Order),
-    /// Answered by [`Input::AgentLost`].
-    KillAgent,
+    /// Seat the ranks, and launch them.
+    Launch {
+        incarnation: u32,
+        from: Epoch,
+        exited: Vec<Rank>,
+    },
+    /// The halt is overdue.
+    KillAgents,
+    /// Before a launch: do without this host, as the client has asked.
+    Leave(Client, String),
+    /// The epoch's images have reached the job directory.
+    Drained(Epoch),
     /// Check for room, and make the epoch's directory.
     Reserve {
         epoch: Epoch,
@@ -86,6 +106,8 @@ pub struct Checkpoint {
     pub pause: Duration,
     /// The most processor time that went into saving any one image.
     pub processor_time: Duration,
+    /// Whether some of its images are still only on the nodes' own disks.
+    pub is_local: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

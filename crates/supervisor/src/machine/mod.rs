@@ -1,17 +1,19 @@
 //! Every decision of the supervisor, with no I/O and no clock.
 //!
 //! An [`Input`] and the time go in; [`Action`]s and the next deadline come out. This file launches
-//! and ends the job, `checkpointing` takes it through epochs, and `recovery` rolls it back.
+//! and ends the job, `checkpointing` takes it through epochs, `retention` keeps and drains them,
+//! `recovery` rolls it back, and `terminating` stops it in time. The tree of controllers answers
+//! for all ranks at once, so nothing here grows with their number.
 
 mod checkpointing;
 mod epoch;
 mod interval;
 mod messages;
 mod recovery;
-#[cfg(test)]
-mod simulation;
+mod retention;
 mod stacks;
 mod strikes;
+mod terminating;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +22,7 @@ use std::time::Duration;
 
 use belay_control::node::{Event, MpiUse, Order};
 use belay_control::{Epoch, Problem, Rank};
+use belay_crew::Answer;
 
 use self::checkpointing::Checkpointing;
 pub use self::interval::Every;
@@ -27,17 +30,17 @@ pub use self::messages::{
     Action, Checkpoint, Client, Ending, Input, Recovery, Request, Shortage, State,
 };
 use self::recovery::Failure;
-use self::stacks::Stacks;
+use self::retention::Draining;
+pub use self::stacks::Stacks;
 use self::strikes::Strikes;
+use self::terminating::Terminating;
 
-/// After this long with no rank through `MPI_Init`, the user is told.
+/// After this long without every rank through `MPI_Init`, the user is told.
 const UNPROTECTED_WARNING: Duration = Duration::from_secs(10);
 /// How long the others get to print their last words when a rank exits with an error.
 const ERROR_GRACE: Duration = Duration::from_millis(300);
 /// How long the others get to end by themselves when they may not need the rank that has gone.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
-/// How long the checkpoint that answers SIGTERM may take.
-const TERMINATE_LIMIT: Duration = Duration::from_secs(60);
 /// How long an agent may take to halt before a rollback, finishing its writes; then it is killed.
 const ROLLBACK_HALT_LIMIT: Duration = Duration::from_secs(600);
 /// The same at the end of the job.
@@ -46,7 +49,10 @@ const FINAL_HALT_LIMIT: Duration = Duration::from_secs(30);
 const INTERRUPT_HALT_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Plan {
-    pub ranks: u32,
+    /// How many nodes may fail.
+    pub nodes: u32,
+    /// Whether images go to the nodes' own disks first.
+    pub has_local_storage: bool,
     pub every: Every,
     pub max_restarts: Option<u32>,
     /// What the job can return to, oldest first. Never empty.
@@ -62,13 +68,6 @@ pub struct Counters {
     pub restarts: u32,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum RankState {
-    Starting,
-    Ready,
-    Exited(MpiUse),
-}
-
 enum Phase {
     Launching {
         warn_at: Option<Duration>,
@@ -77,7 +76,7 @@ enum Phase {
         since: Duration,
     },
     /// The job is lost, but the remaining ranks may end by themselves until the deadline.
-    Draining {
+    Lingering {
         ending: Ending,
         deadline: Duration,
     },
@@ -96,7 +95,10 @@ enum AfterHalt {
 pub struct Machine {
     now: Duration,
     phase: Phase,
-    ranks: Vec<RankState>,
+    /// Whether every rank has been ready in this launch.
+    has_started: bool,
+    has_local_storage: bool,
+    draining: Draining,
     /// What the job can return to, oldest first. Never empty.
     kept: Vec<Checkpoint>,
     /// The job's progress at the point where it was last launched.
@@ -106,9 +108,9 @@ pub struct Machine {
     strikes: Strikes,
     /// The failure that the job has yet to recover from.
     failure: Option<Failure>,
-    stacks: Stacks,
-    /// The signal that asked for a stop, and when patience with that stop ends.
-    terminating: Option<(i32, Duration)>,
+    terminating: Option<Terminating>,
+    /// When the allocation ends.
+    ends_at: Option<Duration>,
     actions: VecDeque<Action>,
 }
 
@@ -118,14 +120,16 @@ impl Machine {
         let mut machine = Self {
             now: Duration::ZERO,
             phase: Phase::Ended,
-            ranks: vec![RankState::Starting; plan.ranks as usize],
-            checkpointing: Checkpointing::new(plan.every, plan.kept.last()),
+            has_started: false,
+            has_local_storage: plan.has_local_storage,
+            draining: Draining::default(),
+            checkpointing: Checkpointing::new(plan.every, plan.nodes, plan.kept.last()),
             kept: plan.kept,
             launched_at: Duration::ZERO,
             counters: plan.counters,
             strikes: Strikes::new(plan.max_restarts),
             failure: None,
-            stacks: Stacks::default(),
+            ends_at: None,
             terminating: None,
             actions: VecDeque::new(),
         };
@@ -139,17 +143,23 @@ impl Machine {
         }
         self.now = now;
         match input {
-            Input::Agent(event) => self.on_event(event),
-            Input::AgentLost => self.on_agent_lost(),
+            Input::Answer(answer) => self.on_answer(answer),
+            Input::Event(event) => self.on_event(event),
+            Input::Halted(stacks) => self.on_halted(stacks),
+            Input::Lost(cause) => self.on_failure(cause, None),
             Input::Request(client, request) => self.on_request(client, request),
             Input::Interrupt => self.on_interrupt(),
-            Input::Terminate(signal) => self.on_terminate(signal),
+            Input::Terminate(signal) => self.terminate(signal, &strikes::signal_name(signal)),
+            Input::Preempted => self.terminate(libc::SIGTERM, "the job is being preempted"),
+            Input::EndsAt(at) => self.ends_at = Some(at),
             Input::Reserved(outcome) => self.on_reserved(outcome),
             Input::Committed(outcome) => self.on_committed(outcome),
             Input::SpaceLow => self.on_space_low(),
             Input::OutputStuck => self.postpone_checkpoint(),
             Input::Deadline => self.on_deadline(),
         }
+        self.tend_termination();
+        self.drain_if_due();
         self.begin_epoch_if_due();
     }
 
@@ -160,11 +170,12 @@ impl Machine {
     /// When [`Input::Deadline`] is next wanted.
     pub fn deadline(&self) -> Option<Duration> {
         match self.phase {
-            Phase::Launching { warn_at } => warn_at,
+            Phase::Launching { warn_at } => warn_at.into_iter().chain(self.stop_at()).min(),
             Phase::Running { .. } => {
-                self.next_epoch_at().into_iter().chain(self.terminating.map(|(_, at)| at)).min()
+                let give_up_at = self.terminating.map(|it| it.give_up_at);
+                [self.next_epoch_at(), self.stop_at(), give_up_at].into_iter().flatten().min()
             }
-            Phase::Draining { deadline, .. } => Some(deadline),
+            Phase::Lingering { deadline, .. } => Some(deadline),
             Phase::Halting { deadline, .. } => deadline,
             Phase::Ended => None,
         }
@@ -177,7 +188,7 @@ impl Machine {
             Phase::Launching { .. } | Phase::Halting { then: AfterHalt::Relaunch, .. } => {
                 State::Starting
             }
-            _ if self.ranks.contains(&RankState::Starting) => State::Starting,
+            _ if !self.has_started => State::Starting,
             _ => State::Running,
         }
     }
@@ -218,82 +229,58 @@ impl Machine {
         self.act(Action::Say(message.to_string()));
     }
 
+    fn on_answer(&mut self, answer: Answer) {
+        match answer {
+            Answer::Ready => self.on_ready(),
+            Answer::Exited { used_mpi } => self.on_all_exited(used_mpi),
+            Answer::Prepared { image_bytes } => self.on_prepared(image_bytes),
+            Answer::Drained { epoch, problem } => self.on_drained(epoch, problem),
+            answer => self.on_epoch_answer(answer),
+        }
+    }
+
     fn on_event(&mut self, event: Event) {
         match event {
-            Event::Ready { rank } => self.on_ready(rank),
-            Event::Exited { rank, code, mpi } => self.on_exited(rank, code, mpi),
+            Event::Exited { rank, code, mpi } => self.on_exited_early(rank, code, mpi),
             Event::Died { rank, signal } => self.on_died(rank, signal),
             Event::Aborted { rank, code } => self.on_aborted(rank, code),
             Event::Unusable { problem, damaged, .. } => self.on_unusable(problem, damaged),
             Event::Fatal(problem) => self.on_fatal(problem),
             Event::Notice(problem) => self.say(problem),
-            Event::Stack { rank, frames } => self.stacks.add(rank, frames),
-            Event::Halted => self.on_halted(),
-            Event::Prepared { image_bytes } => self.on_prepared(image_bytes),
-            Event::Staged { .. }
-            | Event::Saved { .. }
-            | Event::FilesSaved { .. }
-            | Event::NotSaved { .. } => self.on_epoch_event(event),
-            Event::Drained { .. }
-            | Event::Gather { .. }
-            | Event::Process { .. }
-            | Event::Output { .. }
-            | Event::WantInput { .. } => {}
+            // The controllers have made answers of the rest.
+            _ => {}
         }
     }
 
     fn launch(&mut self) {
         let Checkpoint { epoch: from, exited, progress, .. } = self.newest().clone();
-        self.ranks.fill(RankState::Starting);
-        for &rank in &exited {
-            self.ranks[rank as usize] = RankState::Exited(MpiUse::Finalised);
-        }
-        self.launched_at = progress;
+        (self.has_started, self.launched_at) = (false, progress);
         self.counters.incarnation += 1;
         self.phase =
             Phase::Launching { warn_at: (from == 0).then_some(self.now + UNPROTECTED_WARNING) };
-        self.order(Order::Launch(belay_control::node::Launch {
-            incarnation: self.counters.incarnation,
-            from,
-            exited,
-            seating: Default::default(),
-        }));
+        self.act(Action::Launch { incarnation: self.counters.incarnation, from, exited });
     }
 
-    fn on_ready(&mut self, rank: Rank) {
-        let state = &mut self.ranks[rank as usize];
-        if *state == RankState::Starting {
-            *state = RankState::Ready;
-        }
-        if matches!(self.phase, Phase::Launching { .. })
-            && !self.ranks.contains(&RankState::Starting)
-        {
-            self.phase = Phase::Running { since: self.now };
+    fn on_ready(&mut self) {
+        if matches!(self.phase, Phase::Launching { .. }) {
+            (self.has_started, self.phase) = (true, Phase::Running { since: self.now });
             self.note_recovery();
             self.start_checkpointing();
         }
     }
 
-    fn on_exited(&mut self, rank: Rank, code: i32, mpi: MpiUse) {
-        self.ranks[rank as usize] = RankState::Exited(mpi);
-        if code == 0 && mpi == MpiUse::Finalised {
-            self.on_rank_finished(rank);
-            self.on_ready(rank);
-        } else if self.is_live() {
+    fn on_exited_early(&mut self, rank: Rank, code: i32, mpi: MpiUse) {
+        if self.is_live() {
             let quick = code != 0 && mpi != MpiUse::Finalised;
             let deadline = self.now + if quick { ERROR_GRACE } else { EXIT_GRACE };
             self.give_up_epoch();
-            self.phase = Phase::Draining { ending: early_exit(rank, code, mpi), deadline };
-        }
-        if self.ranks.iter().all(|state| matches!(state, RankState::Exited(_))) {
-            self.on_all_exited();
+            self.phase = Phase::Lingering { ending: early_exit(rank, code, mpi), deadline };
         }
     }
 
-    fn on_all_exited(&mut self) {
-        let without_mpi = self.ranks.iter().all(|&state| state == RankState::Exited(MpiUse::Never));
+    fn on_all_exited(&mut self, used_mpi: bool) {
         match &self.phase {
-            Phase::Draining { ending: Ending::Failed { code, problem }, .. } if without_mpi => {
+            Phase::Lingering { ending: Ending::Failed { code, problem }, .. } if !used_mpi => {
                 let cause = format!(
                     "{}; no rank called MPI_Init, so this is not an MPI program, \
                      or it ended before it got there",
@@ -305,7 +292,7 @@ impl Machine {
                 );
                 self.end(Ending::Failed { code: *code, problem });
             }
-            Phase::Draining { .. } => self.finish_draining(),
+            Phase::Lingering { .. } => self.stop_lingering(),
             _ if self.is_live() => self.end(Ending::Finished),
             _ => {}
         }
@@ -336,50 +323,27 @@ impl Machine {
         }
     }
 
-    fn on_terminate(&mut self, signal: i32) {
-        if self.terminating.is_some() {
-            return;
-        }
-        self.terminating = Some((signal, self.now + TERMINATE_LIMIT));
-        match self.phase {
-            Phase::Running { .. } => {
-                self.say(format!("{}: checkpointing, then stopping", strikes::signal_name(signal)));
-            }
-            // Nothing has been computed since the last checkpoint.
-            Phase::Launching { .. } | Phase::Halting { then: AfterHalt::Relaunch, .. } => {
-                self.end(Ending::Signalled(signal));
-            }
-            _ => {}
-        }
-    }
-
     fn on_deadline(&mut self) {
         let now = self.now;
         let is_due = |deadline: &mut Duration| *deadline <= now;
         match &mut self.phase {
             Phase::Launching { warn_at } => {
-                if warn_at.take_if(is_due).is_some() && !self.ranks.contains(&RankState::Ready) {
-                    self.say("no rank has got through MPI_Init yet; the job is not protected until all have");
+                if warn_at.take_if(is_due).is_some() {
+                    self.say("not every rank has got through MPI_Init yet; the job is not protected until all have");
                 }
             }
-            Phase::Running { .. } => {
-                if let Some((signal, _)) = self.terminating.filter(|&(_, limit)| limit <= now) {
-                    self.say(format!("no checkpoint could be taken within {TERMINATE_LIMIT:?}"));
-                    self.end(Ending::Signalled(signal));
-                }
-            }
-            Phase::Draining { deadline, .. } if *deadline <= now => self.finish_draining(),
+            Phase::Lingering { deadline, .. } if *deadline <= now => self.stop_lingering(),
             Phase::Halting { deadline, .. } => {
                 if deadline.take_if(is_due).is_some() {
-                    self.act(Action::KillAgent);
+                    self.act(Action::KillAgents);
                 }
             }
-            Phase::Draining { .. } | Phase::Ended => {}
+            Phase::Running { .. } | Phase::Lingering { .. } | Phase::Ended => {}
         }
     }
 
-    fn finish_draining(&mut self) {
-        if let Phase::Draining { ending, .. } = &self.phase {
+    fn stop_lingering(&mut self) {
+        if let Phase::Lingering { ending, .. } = &self.phase {
             self.end(ending.clone());
         }
     }
@@ -400,14 +364,15 @@ impl Machine {
         self.phase = Phase::Halting { then, deadline: Some(self.now + limit) };
     }
 
-    fn on_halted(&mut self) {
+    fn on_halted(&mut self, stacks: Stacks) {
         if !matches!(self.phase, Phase::Halting { .. }) {
             return;
         }
         self.drop_epoch();
+        self.forget_drain();
         match std::mem::replace(&mut self.phase, Phase::Ended) {
             Phase::Halting { then: AfterHalt::End(ending), .. } => {
-                if let Some(stacks) = self.stacks.merged() {
+                if let Some(stacks) = stacks.merged() {
                     self.say(stacks);
                 }
                 self.answer_remaining_clients(&ending);

@@ -1,4 +1,4 @@
-//! What follows a death, a lost agent or a checkpoint that cannot be restored.
+//! What follows a death, a lost node or a checkpoint that cannot be restored.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use belay_control::{Problem, Rank};
 
 use super::checkpointing::describe;
 use super::strikes::{Verdict, signal_name};
+use super::terminating::Terminating;
 use super::{Action, AfterHalt, Ending, Machine, Recovery};
 
 pub struct Failure {
@@ -24,16 +25,11 @@ impl Machine {
         self.on_failure(cause, signal);
     }
 
-    pub(super) fn on_agent_lost(&mut self) {
-        self.on_failure("the agent was lost".to_owned(), None);
-        self.on_halted();
-    }
-
-    fn on_failure(&mut self, mut cause: String, signal: Option<i32>) {
+    pub(super) fn on_failure(&mut self, mut cause: String, signal: Option<i32>) {
         if !self.is_live() {
-            return self.finish_draining();
+            return self.stop_lingering();
         }
-        if let Some((signal, _)) = self.terminating {
+        if let Some(Terminating { signal, .. }) = self.terminating {
             self.say(format!("{cause} before it could be checkpointed"));
             return self.end(Ending::Signalled(signal));
         }
@@ -65,11 +61,15 @@ impl Machine {
             return;
         }
         let epoch = self.newest().epoch;
+        let state = match self.newest().is_local {
+            true => "had not reached the job directory, and the nodes no longer have it",
+            false => "is damaged",
+        };
         if damaged && self.kept.len() > 1 {
             self.withdraw_newest();
             let older = describe(self.newest().epoch);
             self.say(format!(
-                "checkpoint {epoch} is damaged: {}; falling back to {older}",
+                "checkpoint {epoch} {state}: {}; falling back to {older}",
                 problem.cause
             ));
             return self.halt(AfterHalt::Relaunch, false);
@@ -77,7 +77,7 @@ impl Machine {
         let problem = match (epoch, damaged) {
             (0, _) => problem,
             (_, true) => Problem::new(format!(
-                "checkpoint {epoch} is damaged, and there is no older one: {}",
+                "checkpoint {epoch} {state}, and there is no older one: {}",
                 problem.cause
             ))
             .hint(
@@ -99,6 +99,7 @@ impl Machine {
     }
 
     pub(super) fn relaunch(&mut self) {
+        self.leave_hosts();
         self.launch();
         let target = match self.newest().epoch {
             0 => "starting again from the beginning".to_owned(),

@@ -1,22 +1,17 @@
 //! The ranks' last stacks, with equal ones shown once.
 
-use std::collections::BTreeMap;
-
 use belay_control::Rank;
 
-#[derive(Default)]
-pub struct Stacks(BTreeMap<Vec<String>, Vec<Rank>>);
+/// Each stack, and the ranks that have it.
+#[derive(Debug, Default)]
+pub struct Stacks(pub Vec<(Vec<String>, Vec<Rank>)>);
 
 impl Stacks {
-    pub fn add(&mut self, rank: Rank, frames: Vec<String>) {
-        let ranks = self.0.entry(frames).or_default();
-        ranks.insert(ranks.partition_point(|&other| other < rank), rank);
-    }
-
     /// The rarest stack comes first, as the likeliest culprit.
-    pub fn merged(&self) -> Option<String> {
-        let mut classes: Vec<_> = self.0.iter().collect();
-        classes.sort_by_key(|&(_, ranks)| (ranks.len(), ranks[0]));
+    pub fn merged(self) -> Option<String> {
+        let mut classes = self.0;
+        classes.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+        classes.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
         let mut text = String::from("where the ranks were, outermost call first:");
         for (frames, ranks) in &classes {
             let noun = if ranks.len() == 1 { "rank" } else { "ranks" };

@@ -1,12 +1,13 @@
 //! Single stories, step by step. `simulation` covers their interleavings.
 
+use belay_crew::Refusal;
 use libc::{SIGKILL, SIGSEGV, SIGTERM};
 
 use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// A job of two ranks that checkpoints only when asked.
+/// A job that checkpoints only when asked.
 struct Story {
     machine: Machine,
     now: Duration,
@@ -16,8 +17,12 @@ struct Story {
 
 impl Story {
     fn launched(max_restarts: Option<u32>) -> Self {
+        Self::planned(Every::Never, max_restarts, false)
+    }
+
+    fn planned(every: Every, max_restarts: Option<u32>, has_local_storage: bool) -> Self {
         let (kept, counters) = (vec![Checkpoint::default()], Counters::default());
-        let plan = Plan { ranks: 2, every: Every::Never, max_restarts, kept, counters };
+        let plan = Plan { nodes: 1, has_local_storage, every, max_restarts, kept, counters };
         Self { machine: Machine::start(plan), now: Duration::ZERO, actions: Vec::new() }
     }
 
@@ -35,7 +40,11 @@ impl Story {
     }
 
     fn event(&mut self, event: Event) {
-        self.feed(Input::Agent(event));
+        self.feed(Input::Event(event));
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        self.feed(Input::Answer(answer));
     }
 
     fn wait(&mut self, time: Duration) {
@@ -53,24 +62,22 @@ impl Story {
     }
 
     fn ready(&mut self) {
-        (0..2).for_each(|rank| self.event(Event::Ready { rank }));
+        self.answer(Answer::Ready);
     }
 
     fn snapshot(&mut self) -> Epoch {
-        self.event(Event::Prepared { image_bytes: 200 });
+        self.answer(Answer::Prepared { image_bytes: 200 });
         self.feed(Input::Reserved(Ok(())));
         self.machine.counters().last_epoch
     }
 
     fn stage(&mut self, epoch: Epoch) {
-        (0..2).for_each(|rank| self.event(Event::Staged { rank, epoch, pause: SECOND }));
+        self.answer(Answer::Staged { epoch, pause: SECOND, exited: Vec::new(), refusal: None });
     }
 
     fn save(&mut self, epoch: Epoch) {
-        for rank in 0..2 {
-            self.event(Event::Saved { rank, epoch, bytes: 100, processor_time: SECOND });
-        }
-        self.event(Event::FilesSaved { epoch });
+        self.answer(Answer::Saved { epoch, bytes: 200, processor_time: SECOND, refusal: None });
+        self.answer(Answer::FilesSaved { epoch, refusal: None });
         self.feed(Input::Committed(Ok(())));
     }
 
@@ -83,18 +90,16 @@ impl Story {
 
     fn refuse_epoch(&mut self, passing: bool) {
         let epoch = self.snapshot();
-        for rank in [Some(1), Some(0)] {
-            self.event(Event::NotSaved { rank, epoch, problem: Problem::new("a GPU"), passing });
-        }
+        let refusal = Some(Refusal { problem: Problem::new("rank 1: a GPU"), passing });
+        self.answer(Answer::Staged { epoch, pause: SECOND, exited: Vec::new(), refusal });
+        self.answer(Answer::Saved { epoch, bytes: 0, processor_time: SECOND, refusal: None });
     }
 
     /// Completes the halt. Gives the epoch that is launched, or else the exit code.
     fn halted(&mut self) -> Result<Epoch, i32> {
-        self.event(Event::Halted);
+        self.feed(Input::Halted(Stacks::default()));
         let outcome = self.actions.iter().rev().find_map(|action| match *action {
-            Action::Order(Order::Launch(belay_control::node::Launch { from, .. })) => {
-                Some(Ok(from))
-            }
+            Action::Launch { from, .. } => Some(Ok(from)),
             Action::End(Ending::Failed { code, .. }) => Some(Err(code)),
             Action::End(Ending::Signalled(signal)) => Some(Err(-signal)),
             Action::End(Ending::Stopped) => Some(Err(75)),
@@ -115,7 +120,7 @@ impl Story {
 fn the_start_is_forgotten_only_once_there_are_two_checkpoints() {
     let mut story = Story::with_checkpoints(0);
     story.checkpoint();
-    assert!(story.take().ends_with(&[Action::KeepOnly(vec![0, 1]), Action::Reply(0, Ok(1))]));
+    assert!(story.take().contains(&Action::KeepOnly(vec![0, 1])));
     story.checkpoint();
     let forget = Action::Order(Order::Keep { epochs: vec![1, 2] });
     assert!(story.take().ends_with(&[
@@ -144,9 +149,8 @@ fn a_repeated_crash_falls_back_then_ends_with_merged_stacks() {
     story.take();
     story.event(Event::Died { rank: 1, signal: Some(SIGSEGV) });
     assert_eq!(story.take(), [Action::Order(Order::Halt { stacks: true })]);
-    for (rank, last) in [(4, "wait"), (0, "wait"), (1, "solve"), (3, "wait")] {
-        story.event(Event::Stack { rank, frames: vec!["main".into(), last.into()] });
-    }
+    let stack = |last: &str, ranks| (vec!["main".into(), last.into()], ranks);
+    story.feed(Input::Halted(Stacks(vec![stack("wait", vec![4, 0, 3]), stack("solve", vec![1])])));
     assert_eq!(story.halted(), Err(139));
     let stacks = "rank 1:\n    main\n    solve\n  ranks 0,3-4:\n    main\n    wait";
     assert!(story.said()[0].ends_with(stacks));
@@ -175,7 +179,8 @@ fn kills_end_the_job_only_after_many_without_progress() {
 #[test]
 fn max_restarts_bounds_every_kind() {
     let mut story = Story::launched(Some(1));
-    story.feed(Input::AgentLost);
+    story.feed(Input::Lost("a node was lost".into()));
+    assert!(story.halted().is_ok());
     assert_eq!(story.die(SIGKILL), Err(137));
 }
 
@@ -244,7 +249,7 @@ fn room_is_made_from_the_older_checkpoint_but_never_the_last() {
     let mut story = Story::with_checkpoints(2);
     let mut attempt = |missing: &[u64]| {
         story.feed(Input::Request(0, Request::Checkpoint));
-        story.event(Event::Prepared { image_bytes: 200 });
+        story.answer(Answer::Prepared { image_bytes: 200 });
         missing.iter().for_each(|&bytes| story.feed(short(bytes)));
         story.take().into_iter().filter(|it| matches!(it, Action::KeepOnly(_))).collect::<Vec<_>>()
     };
@@ -257,7 +262,8 @@ fn room_is_made_from_the_older_checkpoint_but_never_the_last() {
 #[test]
 fn damage_falls_back_until_nothing_is_left_and_deletes_nothing() {
     let mut story = Story::with_checkpoints(2);
-    story.feed(Input::AgentLost);
+    story.feed(Input::Lost("a node was lost".into()));
+    assert!(story.halted().is_ok());
     for (epoch, outcome) in [(2, Ok(1)), (1, Err(1))] {
         story.event(Event::Unusable { epoch, problem: Problem::new("cut off"), damaged: true });
         assert_eq!(story.halted(), outcome);
@@ -277,8 +283,64 @@ fn sigterm_stops_with_a_checkpoint_or_in_bounded_time_without() {
 
     let mut story = Story::with_checkpoints(0);
     story.feed(Input::Terminate(SIGTERM));
-    story.wait(TERMINATE_LIMIT);
+    story.wait(terminating::TERMINATE_LIMIT);
     story.wait(FINAL_HALT_LIMIT);
-    assert_eq!(story.take().pop(), Some(Action::KillAgent));
+    assert_eq!(story.take().pop(), Some(Action::KillAgents));
     assert_eq!(story.halted(), Err(-SIGTERM));
+}
+
+#[test]
+fn the_newest_drained_checkpoint_outlasts_newer_local_ones_and_a_stop_waits_for_its_own() {
+    let mut story = Story::planned(Every::Never, None, true);
+    let drained = |epoch| Answer::Drained { epoch, problem: None };
+    let kept = |story: &Story| story.machine.kept.iter().map(|it| it.epoch).collect::<Vec<_>>();
+    story.ready();
+    story.checkpoint();
+    story.answer(drained(1));
+    (2..=5).for_each(|_| story.checkpoint());
+    assert_eq!(kept(&story), [1, 2, 4, 5]);
+    (0..3).for_each(|_| story.feed(Input::SpaceLow));
+    assert_eq!(kept(&story), [1, 2, 5]);
+
+    story.feed(Input::Request(1, Request::Stop));
+    let epoch = story.snapshot();
+    story.stage(epoch);
+    story.save(epoch);
+    story.answer(drained(2));
+    assert_eq!(story.take().pop(), Some(Action::Order(Order::Drain { epoch })));
+    story.answer(drained(epoch));
+    assert_eq!(story.halted(), Err(75));
+}
+
+#[test]
+fn a_move_is_no_restart_and_is_answered_once_the_job_computes_again() {
+    let mut story = Story::with_checkpoints(0);
+    story.feed(Input::Request(7, Request::Move { from: "n2".into() }));
+    let epoch = story.snapshot();
+    story.stage(epoch);
+    story.save(epoch);
+    assert_eq!(story.halted(), Ok(epoch));
+    assert!(matches!(&story.take()[..], [.., Action::Leave(7, host), _] if host == "n2"));
+    story.ready();
+    assert_eq!(story.take().pop(), Some(Action::Reply(7, Ok(epoch))));
+    assert_eq!(story.machine.counters().restarts, 0);
+}
+
+#[test]
+fn the_stop_before_a_time_limit_begins_as_early_as_the_measured_cost_demands() {
+    let stop_begins = |cost: u32| {
+        let mut story = Story::planned(Every::Fixed(86_400 * SECOND), None, false);
+        story.feed(Input::EndsAt(3600 * SECOND));
+        story.ready();
+        story.wait(story.machine.deadline().unwrap());
+        assert!(!story.machine.is_terminating(), "a first checkpoint measures the cost");
+        let epoch = story.snapshot();
+        story.wait(cost * SECOND);
+        story.stage(epoch);
+        story.save(epoch);
+        story.wait(story.machine.deadline().unwrap() - story.now);
+        assert!(story.machine.is_terminating());
+        story.now.as_secs()
+    };
+    assert_eq!([stop_begins(1), stop_begins(200)], [3587, 2990]);
 }

@@ -5,29 +5,25 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::{env, thread};
 
-use belay_control::node::{Job, Order};
-use belay_control::stream;
-use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
-};
-
-use crate::driver::{Inbox, Message};
-use crate::process;
+use belay_control::node::{Event, Job, Order};
+use belay_control::{NodeId, children, stream};
+use rustix::process::{Pid, getpgid, getpgrp, getpid, set_child_subreaper};
 
 pub struct Agent {
     child: Child,
-    orders: Option<Sender<Order>>,
-    /// Set once the supervisor has let go of it, so that its end is no news.
-    is_dropped: Arc<AtomicBool>,
+    orders: Option<Sender<Arc<Order>>>,
 }
 
 impl Agent {
-    /// Its events arrive in the inbox, and then [`Message::AgentGone`].
-    pub fn spawn(job: Job, inbox: Inbox) -> io::Result<Self> {
+    /// `tell` gets each of its events, and `None` once it has gone.
+    pub fn spawn(
+        job: Job,
+        node: NodeId,
+        tell: impl Fn(Option<Event>) + Send + 'static,
+    ) -> io::Result<Self> {
         // Once the file has been replaced, only /proc still leads to the build that is running.
         let program = env::current_exe().ok().filter(|path| path.exists());
         let mut child = Command::new(program.unwrap_or_else(|| PathBuf::from("/proc/self/exe")))
@@ -43,27 +39,23 @@ impl Agent {
         let (orders, queue) = mpsc::channel();
         // A failed write means that the agent has gone, which the other thread reports.
         thread::spawn(move || {
-            stream::send(&mut input, &(job, 0_u32))?;
-            queue.iter().try_for_each(|order: Order| stream::send(&mut input, &order))
+            stream::send(&mut input, &(job, node))?;
+            queue.iter().try_for_each(|order: Arc<Order>| stream::send(&mut input, &order))
         });
-        let is_dropped = Arc::new(AtomicBool::new(false));
-        let is_expected = is_dropped.clone();
         thread::spawn(move || {
             while let Ok(event) = stream::receive(&mut output) {
-                inbox.post(Message::Agent(event));
+                tell(Some(event));
             }
-            if !is_expected.load(Ordering::SeqCst) {
-                inbox.post(Message::AgentGone);
-            }
+            tell(None);
         });
-        Ok(Self { child, orders: Some(orders), is_dropped })
+        Ok(Self { child, orders: Some(orders) })
     }
 
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
 
-    pub fn order(&self, order: Order) {
+    pub fn order(&self, order: Arc<Order>) {
         self.orders.as_ref().map(|orders| orders.send(order));
     }
 
@@ -79,7 +71,6 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        self.is_dropped.store(true, Ordering::SeqCst);
         self.kill();
         let _ = self.child.wait();
     }
@@ -94,23 +85,13 @@ pub struct Reaper {
 impl Reaper {
     pub fn install() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
-        Ok(Self { strangers: process::children() })
+        Ok(Self { strangers: children::list() })
     }
 
-    /// Only while there is no agent. Killing one generation hands us the next.
+    /// Only while there is no agent. The job's processes are never in this process's own group.
     pub fn kill_orphans(&self) {
-        loop {
-            let mut orphans = process::children();
-            // An unreaped child's pid cannot have been reused. One that changed its user may refuse.
-            orphans.retain(|pid| {
-                !self.strangers.contains(pid) && kill_process(*pid, Signal::KILL).is_ok()
-            });
-            if orphans.is_empty() {
-                return;
-            }
-            for pid in orphans {
-                let _ = waitpid(Some(pid), WaitOptions::empty());
-            }
-        }
+        children::kill_all(|pid| {
+            !self.strangers.contains(&pid) && getpgid(Some(pid)) != Ok(getpgrp())
+        });
     }
 }
