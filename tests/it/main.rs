@@ -8,6 +8,7 @@ mod files;
 mod limits;
 mod messages;
 mod mpis;
+mod nodes;
 mod recovery;
 mod state;
 mod surroundings;

@@ -13,6 +13,7 @@
 #![allow(dead_code, unused_imports, unused_macros, reason = "each user needs only a part")]
 
 pub mod campaign;
+pub mod cluster;
 mod job;
 mod launch;
 mod mpi;
@@ -22,6 +23,7 @@ mod site;
 
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 pub use job::{Job, RankStatus, Status};
 pub use launch::Launch;
 pub use mpi::{Flavor, Mpi, program_source};

@@ -153,6 +153,13 @@ pub fn program_source(name: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
 }
 
+/// Where the tests' programs, their inputs and their MPIs are, apart from the system's.
+pub(super) fn directories() -> Vec<PathBuf> {
+    let _ = fs::create_dir_all(cache());
+    let all = [program_source(""), cache(), conda_environments()];
+    all.into_iter().filter_map(|directory| directory.canonicalize().ok()).collect()
+}
+
 fn user_cache() -> PathBuf {
     env::home_dir().expect("there is a home directory").join(".cache")
 }

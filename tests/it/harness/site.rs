@@ -15,11 +15,14 @@ use super::{Job, Launch, Outcome, PATIENCE, Process, Status, process};
 
 /// Inherited by all that is started at a site, so that strays can be told from strangers.
 const MARKER: &str = "BELAY_TEST_SITE";
-const NOBODY: u32 = 65534;
+pub(super) const NOBODY: u32 = 65534;
 
 /// Clones share the place. When the last one goes, so do its processes and files.
 #[derive(Clone)]
-pub struct Site(Arc<Place>);
+pub struct Site(Arc<Place>, Entry);
+
+/// The words before each command that take it into a test cluster, if there is one.
+type Entry = Vec<String>;
 
 struct Place {
     root: TempDir,
@@ -48,7 +51,11 @@ impl Site {
             }
             belay = copy_into(root.path(), &belay);
         }
-        Self(Arc::new(Place { root, belay, user }))
+        Self(Arc::new(Place { root, belay, user }), Entry::new())
+    }
+
+    pub(super) fn entered_by(&self, entry: Entry) -> Self {
+        Self(self.0.clone(), entry)
     }
 
     /// Holds the two directories below, and anything else that a test wants out of the job's way.
@@ -102,7 +109,14 @@ impl Site {
 
     /// `belay` with no arguments and no input yet.
     pub fn belay(&self) -> Command {
-        let mut command = Command::new(&self.0.belay);
+        self.command(&self.0.belay)
+    }
+
+    /// Any program, with no arguments and no input yet. In a cluster only these can be started.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut words = self.1.iter().map(OsStr::new).chain([program.as_ref()]);
+        let mut command = Command::new(words.next().expect("there is the program"));
+        command.args(words);
         command.stdin(Stdio::null());
         command
     }
@@ -138,7 +152,10 @@ impl Site {
         }
         command.env(MARKER, self.root());
         if let Some(user) = self.0.user {
-            command.uid(user).gid(user).env("HOME", self.root()).env_remove("XDG_CACHE_HOME");
+            command.env("HOME", self.root()).env_remove("XDG_CACHE_HOME");
+            if self.1.is_empty() {
+                command.uid(user).gid(user);
+            }
         }
         Job::spawn(self.clone(), command)
     }

@@ -1,0 +1,3 @@
+//! Jobs on a cluster whose nodes crash and are cut off.
+
+mod limits;
