@@ -11,6 +11,8 @@ mod interval;
 mod messages;
 mod recovery;
 mod retention;
+#[cfg(test)]
+mod simulation;
 mod stacks;
 mod strikes;
 mod terminating;

@@ -1,24 +1,45 @@
-//! A model of an agent and its ranks, which checks every order against the contract.
+//! A model of an agent, its ranks and the disks, which checks every order against the contract.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use belay_control::node::{Event, MpiUse, Order};
-use belay_control::{Epoch, Problem, Rank};
+use belay_control::node::{Event, Launch, MpiUse, Order, Stream};
+use belay_control::{Epoch, NodeId, Problem, Rank};
 
 use super::Dice;
 
-/// The steps that a rank computes before it exits.
-pub const WORK: u32 = 150;
+/// The steps that a rank computes before it exits. It prints the number of each.
+pub const WORK: u8 = 100;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Process {
-    Gone,
-    Starting,
-    Computing,
-    /// Has staged, and cannot go on until the cut or, if held, until the epoch is abandoned.
-    Blocked,
-    Exited,
+/// What all nodes share.
+#[derive(Default)]
+pub struct Disk {
+    pub epochs: BTreeMap<Epoch, Saved>,
+    /// The oldest epoch that the journal can return to.
+    pub journal_floor: Epoch,
+    /// The launch that has last rolled the files back.
+    incarnation: u32,
+    pub has_local_storage: bool,
+    /// Rank 0 crashes whenever it has done this much.
+    pub crash_at: Option<u8>,
+    /// Ranks that never end or print, for jobs so large that computing would take too long.
+    pub ranks_idle: bool,
+}
+
+#[derive(Default)]
+pub struct Saved {
+    pub images: BTreeMap<Rank, Image>,
+    pub exited: BTreeSet<Rank>,
+    /// The nodes that have synced their files.
+    pub files: BTreeSet<NodeId>,
+    pub damaged: bool,
+}
+
+pub struct Image {
+    pub work: u8,
+    /// The nodes that have it, unless it is in the job directory.
+    pub holders: Option<[NodeId; 2]>,
 }
 
 #[derive(Default)]
@@ -31,47 +52,31 @@ struct Flight {
     closed: bool,
 }
 
-/// What an epoch has put on disk.
-#[derive(Default)]
-pub struct Saved {
-    /// The work done by each rank that has an image.
-    pub images: BTreeMap<Rank, u32>,
-    pub exited: BTreeSet<Rank>,
-    pub files: bool,
-    pub damaged: bool,
-}
-
 #[derive(Default)]
 pub struct Agent {
-    orders: VecDeque<Order>,
+    node: NodeId,
+    pub orders: VecDeque<Arc<Order>>,
     pub events: VecDeque<Event>,
-    pub saved: BTreeMap<Epoch, Saved>,
-    /// The oldest epoch that the journal can return to.
-    pub journal_floor: Epoch,
-    /// Rank 0 crashes whenever it has done this much.
-    pub crash_at: Option<u32>,
-    processes: Vec<Process>,
-    work: Vec<u32>,
+    launch: Option<Arc<Order>>,
+    lease_until: Duration,
+    /// The work that each living rank has done.
+    work: BTreeMap<Rank, u8>,
+    starting: BTreeSet<Rank>,
+    /// They have staged, and wait for the cut or, if held, until the epoch is abandoned.
+    blocked: BTreeSet<Rank>,
+    exited: BTreeSet<Rank>,
     flight: Flight,
-    launched: bool,
+    draining: Option<Epoch>,
     halting: bool,
-    /// Only a launch brings a new agent; until then orders go nowhere.
-    present: bool,
 }
 
 impl Agent {
-    pub fn new(ranks: u32) -> Self {
-        let ranks = ranks as usize;
-        Self { processes: vec![Process::Gone; ranks], work: vec![0; ranks], ..Self::default() }
+    pub fn new(node: NodeId) -> Self {
+        Self { node, ..Self::default() }
     }
 
-    pub fn order(&mut self, order: Order) {
-        self.present |= matches!(order, Order::Launch { .. });
-        self.orders.extend(self.present.then_some(order));
-    }
-
-    pub fn is_writing(&self, epoch: Epoch) -> bool {
-        self.flight.epoch == epoch && self.is_busy()
+    pub fn has_ranks(&self) -> bool {
+        !self.work.is_empty()
     }
 
     fn is_busy(&self) -> bool {
@@ -79,137 +84,164 @@ impl Agent {
         !unstaged.is_empty() || !unwritten.is_empty() || *syncing_files
     }
 
-    pub fn has_finished(&self) -> bool {
-        self.work.iter().all(|&work| work == WORK)
-    }
-
-    pub fn is_idle(&self) -> bool {
-        !self.launched
-    }
-
-    /// The agent dies, and with it all that was on its way.
-    pub fn vanish(&mut self) {
-        self.present = false;
-        self.orders.clear();
-        self.events.clear();
-        self.processes.fill(Process::Gone);
-        (self.flight, self.launched, self.halting) = (Flight::default(), false, false);
-    }
-
-    pub fn kill(&mut self, rank: Rank, signal: Option<i32>) {
-        if !matches!(self.processes[rank as usize], Process::Gone | Process::Exited) {
-            self.processes[rank as usize] = Process::Gone;
+    pub fn kill_a_rank(&mut self, signal: Option<i32>) {
+        if let Some((rank, _)) = self.work.pop_first() {
             self.flight.unstaged.remove(&rank);
+            self.starting.remove(&rank);
             self.events.push_back(Event::Died { rank, signal });
         }
     }
 
-    pub fn step(&mut self, dice: &mut Dice, faulty: bool) {
-        while dice.one_in(2)
+    fn current(&self) -> &Launch {
+        match self.launch.as_deref() {
+            Some(Order::Launch(launch)) => launch,
+            _ => panic!("nothing is launched"),
+        }
+    }
+
+    pub fn step(&mut self, now: Duration, disk: &mut Disk, dice: &mut Dice) {
+        while !dice.one_in(3)
             && let Some(order) = self.orders.pop_front()
         {
-            self.obey(order);
+            self.obey(&order, disk);
         }
-        for rank in (0..).take(self.processes.len()) {
-            if dice.one_in(2) {
-                self.step_rank(rank, dice, faulty);
-            }
-            if dice.one_in(4) && self.flight.unwritten.remove(&rank) {
-                let (epoch, processor_time) = (self.flight.epoch, Duration::ZERO);
-                if faulty && dice.one_in(20) {
-                    self.refuse(Some(rank), dice);
-                } else {
-                    self.events.push_back(Event::Saved { rank, epoch, bytes: 100, processor_time });
+        for rank in self.starting.extract_if(.., |_| dice.one_in(2)) {
+            self.events.extend([Event::Process { rank, pid: 1 }, Event::Ready { rank }]);
+        }
+        self.step_epoch(disk, dice);
+        if !disk.ranks_idle && now < self.lease_until {
+            let runs = |rank: &Rank| !self.starting.contains(rank) && !self.blocked.contains(rank);
+            for rank in self.work.keys().copied().filter(runs).collect::<Vec<_>>() {
+                assert_eq!(self.current().incarnation, disk.incarnation, "an old rank writes");
+                if dice.one_in(2) {
+                    self.compute(rank, disk);
                 }
             }
         }
-        if dice.one_in(3) && std::mem::take(&mut self.flight.syncing_files) {
-            if faulty && dice.one_in(20) {
-                self.refuse(None, dice);
-            } else {
-                self.record().files = true;
-                self.events.push_back(Event::FilesSaved { epoch: self.flight.epoch });
+        if let Some(epoch) = self.draining.take_if(|_| dice.one_in(20)) {
+            let problem = dice.fails().then(|| Problem::new("the disk is full"));
+            if let (None, Some(saved)) = (&problem, disk.epochs.get_mut(&epoch)) {
+                for rank in &self.current().seating.of_node(self.node).expect("it is seated").ranks
+                {
+                    saved.images.entry(*rank).and_modify(|image| image.holders = None);
+                }
             }
+            self.events.push_back(Event::Drained { epoch, problem });
         }
         if self.halting && !self.is_busy() {
-            (self.flight, self.launched, self.halting) = (Flight::default(), false, false);
+            (self.flight, self.launch, self.halting) = (Flight::default(), None, false);
             self.events.push_back(Event::Halted);
         }
     }
 
-    fn record(&mut self) -> &mut Saved {
-        self.saved.get_mut(&self.flight.epoch).expect("the epoch's directory exists")
+    /// A node that is cut off may write to an epoch that has been deleted.
+    fn record<'a>(&self, disk: &'a mut Disk) -> Option<&'a mut Saved> {
+        disk.epochs.get_mut(&self.flight.epoch)
     }
 
-    fn refuse(&mut self, rank: Option<Rank>, dice: &mut Dice) {
-        rank.map(|rank| self.record().images.remove(&rank));
-        let (epoch, problem) = (self.flight.epoch, Problem::new("a socket"));
-        self.events.push_back(Event::NotSaved { rank, epoch, problem, passing: dice.one_in(2) });
-    }
-
-    fn step_rank(&mut self, rank: Rank, dice: &mut Dice, faulty: bool) {
-        let (index, epoch) = (rank as usize, self.flight.epoch);
-        let work = self.work[index];
-        match self.processes[index] {
-            Process::Starting => {
-                self.processes[index] = Process::Computing;
-                self.events.push_back(Event::Ready { rank });
+    fn step_epoch(&mut self, disk: &mut Disk, dice: &mut Dice) {
+        let (epoch, time) = (self.flight.epoch, Duration::ZERO);
+        let refusal = |rank, dice: &mut Dice| {
+            let (problem, passing) = (Problem::new("a socket"), dice.one_in(2));
+            dice.fails().then_some(Event::NotSaved { rank, epoch, problem, passing })
+        };
+        for rank in self.flight.unwritten.extract_if(.., |_| dice.one_in(2)).collect::<Vec<_>>() {
+            let event = refusal(Some(rank), dice);
+            if event.is_some() {
+                self.record(disk).map(|saved| saved.images.remove(&rank));
             }
-            Process::Computing if dice.one_in(2) && self.flight.unstaged.remove(&rank) => {
-                if faulty && dice.one_in(20) {
-                    return self.refuse(Some(rank), dice);
-                }
-                self.record().images.insert(rank, work);
-                self.flight.unwritten.insert(rank);
-                if self.flight.hold || dice.one_in(2) {
-                    self.processes[index] = Process::Blocked;
-                }
-                self.events.push_back(Event::Staged { rank, epoch, pause: Duration::ZERO });
+            let saved = Event::Saved { rank, epoch, bytes: 100, processor_time: time };
+            self.events.push_back(event.unwrap_or(saved));
+        }
+        for rank in self.flight.unstaged.extract_if(.., |_| dice.one_in(2)).collect::<Vec<_>>() {
+            if let Some(event) = refusal(Some(rank), dice) {
+                self.events.push_back(event);
+                continue;
             }
-            Process::Computing if rank == 0 && self.crash_at == Some(work) => {
-                self.kill(rank, Some(libc::SIGSEGV));
+            let seats = &self.current().seating.seats;
+            let partner = || seats[rank as usize % seats.len()].node;
+            let holders = disk.has_local_storage.then(|| [self.node, partner()]);
+            let image = Image { work: self.work[&rank], holders };
+            self.record(disk).map(|saved| saved.images.insert(rank, image));
+            self.flight.unwritten.insert(rank);
+            self.blocked.extend((self.flight.hold || dice.one_in(2)).then_some(rank));
+            self.events.push_back(Event::Staged { rank, epoch, pause: time });
+        }
+        if dice.one_in(3) && std::mem::take(&mut self.flight.syncing_files) {
+            let event = refusal(None, dice);
+            if event.is_none() {
+                self.record(disk).map(|saved| saved.files.insert(self.node));
             }
-            Process::Computing if work == WORK => {
-                self.processes[index] = Process::Exited;
-                if self.flight.unstaged.remove(&rank) {
-                    self.record().exited.insert(rank);
-                }
-                self.events.push_back(Event::Exited { rank, code: 0, mpi: MpiUse::Finalised });
-            }
-            Process::Computing => self.work[index] += 1,
-            Process::Gone | Process::Blocked | Process::Exited => {}
+            self.events.push_back(event.unwrap_or(Event::FilesSaved { epoch }));
         }
     }
 
-    fn obey(&mut self, order: Order) {
-        assert!(!self.halting, "{order:?} during a halt");
-        match order {
-            Order::Launch(launch) => self.launch(launch.from, &launch.exited),
+    fn compute(&mut self, rank: Rank, disk: &mut Disk) {
+        let work = self.work[&rank];
+        if rank == 0 && disk.crash_at == Some(work) {
+            self.kill_a_rank(Some(libc::SIGSEGV));
+        } else if work < WORK {
+            self.work.insert(rank, work + 1);
+            self.events.push_back(Event::Output {
+                rank,
+                stream: Stream::Stdout,
+                bytes: vec![work],
+            });
+        } else {
+            self.work.remove(&rank);
+            self.exited.insert(rank);
+            if self.flight.unstaged.remove(&rank) {
+                self.record(disk).map(|saved| saved.exited.insert(rank));
+            }
+            self.events.push_back(Event::Exited { rank, code: 0, mpi: MpiUse::Finalised });
+        }
+    }
+
+    fn obey(&mut self, order: &Arc<Order>, disk: &mut Disk) {
+        match **order {
+            Order::Lease { until } => self.lease_until = until,
+            Order::HoldOutput(_) => {}
+            Order::Keep { ref epochs } => disk.journal_floor = disk.journal_floor.max(epochs[0]),
+            _ if self.halting => panic!("{order:?} during a halt"),
+            Order::Launch(_) => {
+                assert!(self.launch.replace(order.clone()).is_none(), "launched without a halt");
+                let is_first = self.current().seating.seats[0].node == self.node;
+                let part = (is_first || !disk.ranks_idle).then(Vec::new);
+                self.events.push_back(Event::Gather { topic: "launch".into(), part });
+            }
+            Order::Gathered { ref parts, .. } => {
+                let mut seated: Vec<_> =
+                    self.current().seating.seats.iter().map(|it| it.node).collect();
+                seated.sort_unstable();
+                assert!(
+                    disk.ranks_idle || parts.iter().map(|it| it.0).eq(seated),
+                    "a part is missing"
+                );
+                self.restore(disk);
+            }
             Order::Prepare => self.events.push_back(Event::Prepared { image_bytes: 100 }),
             Order::Snapshot { epoch, hold } => {
-                assert!(!self.processes.contains(&Process::Starting), "a rank is not ready");
+                assert!(self.starting.is_empty(), "a rank is not ready");
                 assert!(!self.is_busy(), "two epochs are in flight");
                 assert!(self.flight.epoch == 0 || self.flight.closed, "an epoch was left open");
-                let ranks_in = |state| {
-                    (0..).zip(&self.processes).filter(move |it| *it.1 == state).map(|it| it.0)
-                };
-                let exited = ranks_in(Process::Exited).collect();
-                let unstaged = ranks_in(Process::Computing).collect();
+                let unstaged = self.work.keys().copied().collect();
                 self.flight = Flight { epoch, hold, unstaged, ..Flight::default() };
-                self.record().exited = exited;
+                self.record(disk).into_iter().for_each(|saved| saved.exited.extend(&self.exited));
             }
             Order::Cut { epoch } => {
                 self.close(epoch, !self.flight.hold);
                 self.flight.syncing_files = true;
             }
             Order::Abandon { epoch } => self.close(epoch, true),
-            Order::Keep { epochs } => self.journal_floor = self.journal_floor.max(epochs[0]),
+            Order::Drain { epoch } => assert_eq!(self.draining.replace(epoch), None),
             Order::Halt { .. } => {
-                self.processes.fill(Process::Gone);
+                self.work.clear();
+                self.starting.clear();
+                self.blocked.clear();
                 self.flight.unstaged.clear();
-                self.halting = true;
+                (self.draining, self.halting) = (None, true);
             }
-            other => unreachable!("the machine does not give {other:?}"),
+            Order::Input { .. } | Order::Signal(_) => unreachable!("the machine does not give it"),
         }
     }
 
@@ -217,25 +249,34 @@ impl Agent {
         assert_eq!(epoch, self.flight.epoch);
         assert!(self.flight.unstaged.is_empty(), "a rank has yet to stage");
         self.flight.closed = true;
-        for process in self.processes.iter_mut().filter(|it| release && **it == Process::Blocked) {
-            *process = Process::Computing;
-        }
+        self.blocked.retain(|_| !release);
     }
 
-    fn launch(&mut self, from: Epoch, exited: &[Rank]) {
-        assert!(!std::mem::replace(&mut self.launched, true), "launched without a halt");
-        assert!(from >= self.journal_floor, "the journal no longer reaches epoch {from}");
-        let saved = self.saved.get(&from);
-        if saved.is_some_and(|saved| saved.damaged) {
-            let problem = Problem::new("a bad checksum");
-            return self.events.push_back(Event::Unusable { epoch: from, problem, damaged: true });
+    fn restore(&mut self, disk: &mut Disk) {
+        let Launch { incarnation, from, exited, seating } = self.current();
+        // A node that is cut off has no lease, and so touches nothing.
+        if *incarnation < disk.incarnation {
+            return;
         }
-        for (rank, (process, work)) in (0..).zip(self.processes.iter_mut().zip(&mut self.work)) {
-            (*process, *work) = match from {
-                0 => (Process::Starting, 0),
-                _ if exited.contains(&rank) => (Process::Exited, WORK),
-                _ => (Process::Starting, saved.expect("the epoch is on disk").images[&rank]),
+        disk.incarnation = *incarnation;
+        assert!(*from >= disk.journal_floor, "the journal no longer reaches epoch {from}");
+        let ranks = seating.of_node(self.node).expect("it is seated").ranks.iter().copied();
+        let (gone, living): (BTreeSet<_>, _) = ranks.partition(|rank| exited.contains(rank));
+        let work_of = |rank: Rank| {
+            let Some(saved) = disk.epochs.get(from) else {
+                return (*from == 0).then_some((rank, 0));
             };
+            let Image { work, holders } = saved.images[&rank];
+            let is_held =
+                holders.is_none_or(|it| it.iter().any(|&it| seating.of_node(it).is_some()));
+            (is_held && !saved.damaged).then_some((rank, work))
+        };
+        match living.iter().copied().map(work_of).collect() {
+            Some(work) => (self.work, self.starting, self.exited) = (work, living, gone),
+            None => {
+                let problem = Problem::new("an image is damaged");
+                self.events.push_back(Event::Unusable { epoch: *from, problem, damaged: true });
+            }
         }
     }
 }
