@@ -7,6 +7,7 @@ use crate::directory::history::{self, CheckpointEntry, Entry, RecoveryEntry};
 use crate::directory::lock::{self, Lock};
 use crate::directory::records::{self, RankStatus, StatusRecord};
 use crate::directory::{JobDirectory, STATUS, store};
+use crate::driver::Mail;
 use crate::machine::State;
 
 #[derive(Debug, Serialize)]
@@ -30,10 +31,13 @@ pub struct Status {
 pub fn status(directory: &JobDirectory) -> Result<Status, Problem> {
     let record = directory.record()?;
     // Asked on both sides of the read, since the supervisor may be just arriving or leaving.
+    let claimants =
+        || Vec::from_iter(lock::claimants(directory).map(|it| it.identity().to_owned()));
+    let before = claimants();
     let was_supervised = lock::supervisor(directory).is_some();
     let mut status = recorded_status(directory);
-    let is_live =
-        status.state.is_live() && (was_supervised || lock::supervisor(directory).is_some());
+    let is_live = status.state.is_live()
+        && (was_supervised || claimants() != before && lock::supervisor(directory).is_some());
     let on_disk = store::committed(directory).pop();
     if !is_live && status.state != State::Finished {
         status.checkpoint = on_disk.unwrap_or(0);
@@ -102,7 +106,7 @@ pub fn clean(directory: &JobDirectory) -> Result<Cleaned, Problem> {
     let running = lock::supervisor(directory).is_some();
     let mut freed_bytes = 0;
     if !running {
-        let _lock = Lock::acquire(directory)?;
+        let _lock = Lock::acquire(directory, Mail::new().inbox())?;
         freed_bytes = directory.recovery_bytes();
         directory.remove_recovery_data()?;
     }

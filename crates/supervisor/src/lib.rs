@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+mod batch;
 mod cores;
 mod directory;
 mod driver;
@@ -21,6 +22,7 @@ mod space;
 mod start;
 mod words;
 
+pub use batch::abandoned;
 pub use directory::JobDirectory;
 pub use directory::history::{CheckpointEntry, RecoveryEntry};
 pub use directory::records::RankStatus;

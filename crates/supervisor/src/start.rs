@@ -44,8 +44,8 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
     let working_directory = PathBuf::from(record.working_directory.to_os());
     let directory = JobDirectory::create(options.directory.as_deref(), &working_directory)?;
     directory.check_owner()?;
-    let lock = Lock::acquire(&directory)?;
     let mail = Mail::new();
+    let lock = Lock::acquire(&directory, mail.inbox())?;
     let job = agent_job(&record, &directory);
     let fleet = Fleet::start(&options.placing, options.ranks, &job, mail.inbox())?;
     record.ranks = fleet.ranks();
@@ -63,7 +63,8 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
 pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
     let directory = JobDirectory::find(options.directory.as_deref())?;
     directory.check_owner()?;
-    let lock = Lock::acquire(&directory)?;
+    let mail = Mail::new();
+    let lock = Lock::acquire(&directory, mail.inbox())?;
     let mut record = directory.record()?;
     let status = recorded_status(&directory);
     if status.state == State::Finished {
@@ -84,7 +85,6 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
     override_settings(&mut record, options)?;
     restore_payload(&record, payload)?;
     let (store, notices) = open_checkpoints(&directory, &record)?;
-    let mail = Mail::new();
     let job = agent_job(&record, &directory);
     let fleet = Fleet::start(&options.placing, Some(record.ranks), &job, mail.inbox())?;
     write_record(&directory, &record, Durability::Synced)?;
@@ -285,6 +285,10 @@ impl Session {
             .map_err(failed_to("open the control socket"))?;
         signals::forward(mail.inbox()).map_err(failed_to("catch signals"))?;
 
+        if !fleet.members().is_empty() {
+            lock.share_with_nodes()?;
+        }
+
         let kept = store.checkpoints();
         let Counters { last_epoch, incarnation, restarts } = counters;
         let checkpoint = kept.last().map_or(0, |newest| newest.epoch);
@@ -307,11 +311,11 @@ impl Session {
         let output = Output::new(console, ranks);
         let parts =
             Parts { directory, lock, job, fleet, keep, store, history, output, spool, mail };
-        Ok(Driver::new(
+        Driver::new(
             parts,
             Machine::start(Plan { nodes, has_local_storage, every, max_restarts, kept, counters }),
         )
-        .run())
+        .run()
     }
 }
 

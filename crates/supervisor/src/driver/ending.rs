@@ -1,7 +1,9 @@
 //! From the machine's last decision to the supervisor's exit code.
 
+use std::iter;
 use std::time::{Duration, Instant};
 
+use belay_control::Problem;
 use belay_control::node::Order;
 use belay_crew::News;
 
@@ -17,11 +19,13 @@ const DISMISSAL_LIMIT: Duration = Duration::from_secs(15);
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Driver {
-    pub(super) fn finish(mut self, ending: &Ending) -> u8 {
+    pub(super) fn finish(mut self, ending: &Ending) -> Result<u8, Problem> {
         if *ending == Ending::Finished && !self.parts.keep {
             self.crew.order(Order::Keep { epochs: Vec::new() });
         }
         self.dismiss_crew();
+        self.parts.lock.tenure().confirm()?;
+        self.parts.lock.nodes_have_halted();
         self.parts.output.flush_all();
         self.parts.store.finish_deleting();
         let (state, code, reason) = self.announce(ending);
@@ -43,7 +47,18 @@ impl Driver {
         if !matches!(ending, Ending::Signalled(_)) && !self.machine.is_terminating() {
             drain_fully(&output.console, &mail);
         }
-        if code == 0 && output.console.has_lost_output() { 1 } else { code }
+        Ok(if code == 0 && output.console.has_lost_output() { 1 } else { code })
+    }
+
+    /// Once evicted, ends the job's processes and writes nothing more, not even their output.
+    pub(super) fn confirm_tenure(&self) -> Result<(), Problem> {
+        self.parts.lock.tenure().confirm().inspect_err(|_| {
+            self.parts.output.console.mute();
+            self.crew.dismiss();
+            let deadline = Instant::now() + DISMISSAL_LIMIT;
+            iter::from_fn(|| self.parts.mail.receive(deadline))
+                .find(|message| matches!(message, Message::Crew(News::Dismissed)));
+        })
     }
 
     fn dismiss_crew(&mut self) {

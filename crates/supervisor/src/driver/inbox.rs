@@ -4,7 +4,6 @@ use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use belay_control::Problem;
 use belay_control::node::Stream;
 use belay_crew::{Member, News};
 
@@ -25,10 +24,10 @@ pub enum Message {
     /// The allocation is about to be taken away: checkpoint and stop.
     Preempted,
     /// No other supervisor can take the directory before this time of `lease::now`, so nodes may
-    /// be given leases that last until then. It comes at the start, and then once a second.
+    /// be given leases that last until then. It comes once a second.
     Tenure(Duration),
     /// This supervisor must end the job's processes and change nothing more in the directory.
-    Evicted(Problem),
+    Evicted,
     /// A piece of standard input; empty at its end.
     Input(Vec<u8>),
     /// The first failure to write to a stream.

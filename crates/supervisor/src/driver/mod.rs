@@ -29,7 +29,7 @@ use crate::remote::Caller;
 use crate::space::Space;
 use crate::words::Bytes;
 
-/// How often the lock is touched and free space is looked at.
+/// How often free space is looked at.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Everything that a supervisor has opened before its job starts.
@@ -68,7 +68,7 @@ impl Driver {
         let (started, inbox) = (Instant::now(), parts.mail.inbox());
         let tell = move |news| inbox.post(Message::Crew(news));
         let crew = Crew::start(parts.job.clone(), parts.fleet.members(), tell);
-        crew.extend_leases(belay_control::lease::now() + belay_control::lease::LEASE);
+        crew.extend_leases(parts.lock.tenure().end());
         Self {
             space: Space::new(&parts.directory),
             parts,
@@ -86,9 +86,10 @@ impl Driver {
         }
     }
 
-    /// Runs the job to its end, and gives the exit code.
-    pub fn run(mut self) -> u8 {
+    /// Runs the job to its end, and gives the exit code. Fails if this supervisor is evicted.
+    pub fn run(mut self) -> Result<u8, Problem> {
         loop {
+            self.confirm_tenure()?;
             if let Some(ending) = self.perform_actions() {
                 return self.finish(&ending);
             }
@@ -134,8 +135,6 @@ impl Driver {
 
     fn keep_house(&mut self, now: Instant) {
         self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
-        self.parts.lock.touch();
-        self.crew.extend_leases(belay_control::lease::now() + belay_control::lease::LEASE);
         if self.parts.output.console.is_swamped() {
             self.feed(Input::OutputStuck);
         }
@@ -157,7 +156,8 @@ impl Driver {
             }
             Message::Preempted => self.feed(Input::Preempted),
             Message::Tenure(until) => self.crew.extend_leases(until),
-            Message::Evicted(problem) => self.fail(problem),
+            // The main loop asks the lock itself, before each of its steps.
+            Message::Evicted => {}
             Message::Signal(libc::SIGINT) => self.feed(Input::Interrupt),
             Message::Signal(signal @ (libc::SIGTERM | libc::SIGHUP)) => {
                 self.feed(Input::Terminate(signal));

@@ -48,6 +48,7 @@ struct Shared {
     backlog_bytes: AtomicUsize,
     /// Whether a write has failed for another reason than that the reader had left.
     lost_output: AtomicBool,
+    is_muted: AtomicBool,
     /// How far each stream has really been written, for a later `resume`.
     positions: File,
     inbox: Inbox,
@@ -64,6 +65,7 @@ impl Console {
         let shared = Arc::new(Shared {
             backlog_bytes: 0.into(),
             lost_output: false.into(),
+            is_muted: false.into(),
             positions,
             inbox,
         });
@@ -104,6 +106,11 @@ impl Console {
         self.send(Stream::Stderr, Piece::Message(format!("belay: {text}\n")));
     }
 
+    /// Drops what is still waiting, and whatever follows.
+    pub fn mute(&self) {
+        self.shared.is_muted.store(true, Ordering::SeqCst);
+    }
+
     pub fn is_watched(&self) -> bool {
         io::stderr().is_terminal()
     }
@@ -139,6 +146,7 @@ struct Writer {
 impl Writer {
     fn write(&mut self, piece: &Piece) {
         match piece {
+            _ if self.shared.is_muted.load(Ordering::SeqCst) => {}
             Piece::Message(text) => {
                 let lead = if std::mem::take(&mut self.mid_line) { "\n" } else { "" };
                 let _ = write_all(stderr(), format!("{lead}{text}").as_bytes());
