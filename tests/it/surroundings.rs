@@ -67,7 +67,7 @@ fn disguise_kernel(site: &Site, rank: u32) {
     fs::remove_file(&path).unwrap();
     let mut writer = Writer::new(path);
     writer.append(pages).unwrap();
-    writer.finish(label, contents.process).unwrap();
+    writer.finish(label, &contents.process).unwrap();
 }
 
 #[test]

@@ -1,16 +1,16 @@
 //! The agent's part in an epoch: snapshots into staging, then images and files to disk.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use belay_control::node::{Event, MpiUse};
 use belay_control::rank::SNAPSHOT_SIGNAL;
 use belay_control::{Epoch, Problem, Rank, layout};
+use belay_image::Label;
 use belay_image::process::Role;
-use belay_image::{Label, Writer};
 use belay_imager::Staging;
 use belay_imager::capture::{Assumptions, ParkedRank, Refusal, Surroundings};
 use belay_imager::proc::{self, Proc};
@@ -20,7 +20,8 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::assumptions::check_assumptions;
 use crate::calls::Caller;
 use crate::node::Node;
-use crate::staging::StagingAreas;
+use crate::staging::{StagingAreas, own_bytes};
+use crate::storage::Saving;
 use crate::system;
 use crate::tee::Tee;
 
@@ -60,6 +61,7 @@ impl Checkpoints {
 
 impl Node<'_> {
     pub fn begin_epoch(&mut self, epoch: Epoch, hold: bool) {
+        self.storage.close_epochs_before(epoch);
         let (now, running) =
             (Instant::now(), self.slots.iter().filter(|(_, slot)| !slot.has_ended));
         self.checkpoints.current = Some(Current {
@@ -149,7 +151,7 @@ impl Node<'_> {
         let (job, mailbox) = (self.job.clone(), self.mailbox.clone());
         let holds = self.checkpoints.current(epoch).is_some_and(|current| current.held.is_some());
         let checksums = self.checkpoints.checksums.clone();
-        let mut area = self.checkpoints.areas.take(rank);
+        let (mut area, depot) = (self.checkpoints.areas.take(rank), self.storage.depot());
         let save = move |area: &mut Option<Staging>| -> Result<u64, Refusal> {
             let parked = ParkedRank::greet(caller.socket, caller.process)?;
             let staging = StagingAreas::at_least_small(area)?;
@@ -163,28 +165,29 @@ impl Node<'_> {
                 journal: &fs::canonicalize(journal)?,
                 scratch: &fs::canonicalize(scratch)?,
             };
-            let path = layout::image(&job.directory, epoch, rank);
-            let mut writer = Writer::new(path.clone());
-            let (mut process, assumptions) = parked.capture(&surroundings, staging, &mut writer)?;
+            let bytes = depot.as_ref().map_or(0, |_| own_bytes(caller.process));
+            let mut saving =
+                Saving::begin(&job, depot, Label { job: job.token, epoch, rank }, bytes);
+            let captured = parked.capture(&surroundings, staging, &mut saving.writer);
+            let (mut process, assumptions) = captured.map_err(|refusal| saving.explain(refusal))?;
             let pause = started.elapsed() + parked.parking_time();
             let held = holds.then_some(parked);
             mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
             (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
             (process.made_by_script, process.tee_offsets) = (made_by_script, tee_offsets);
             checksums.add_to(&mut process);
-            let label = Label { job: job.token, epoch, rank };
-            let written =
-                writer.append(staging.contents()).and_then(|()| writer.finish(label, process));
-            Ok(written.map_err(|error| {
-                io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-            })?)
+            let bytes = saving.finish(staging.contents(), &process);
+            bytes.map_err(|error| saving.explain(error.into()))
         };
         self.work(
             move || (save(&mut area), area, thread_time()),
             move |node, (outcome, area, processor_time)| {
                 node.checkpoints.areas.put_back(rank, area);
                 match outcome {
-                    Ok(bytes) => node.tell(Event::Saved { rank, epoch, bytes, processor_time }),
+                    Ok(bytes) => {
+                        node.storage.note_image(epoch, rank);
+                        node.tell(Event::Saved { rank, epoch, bytes, processor_time });
+                    }
                     Err(mut refusal) => {
                         refusal.passing |= node.has_gone(rank);
                         node.not_saved(rank, epoch, refusal);
@@ -243,7 +246,8 @@ impl Node<'_> {
         }
     }
 
-    pub fn abandon(&mut self) {
+    pub fn abandon(&mut self, epoch: Epoch) {
+        self.storage.close_epochs_before(epoch + 1);
         self.journal.release();
         self.checkpoints.end_epoch();
     }

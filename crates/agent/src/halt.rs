@@ -61,6 +61,7 @@ impl Node<'_> {
                 self.drain_output(rank);
             }
         }
+        self.storage.call_off();
         self.kill_groups();
         processes::kill_descendants();
         self.slots.clear();

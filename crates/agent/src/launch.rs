@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use belay_control::cores::{self, Core};
 use belay_control::node::Launch;
-use belay_control::{NodeId, Rank};
+use belay_control::{Epoch, NodeId, Rank};
 use belay_pmi::{Exchange, Exchanged, Membership};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::binding::{self, Pool};
 use crate::environment::{self, Place};
 use crate::node::Node;
+use crate::storage::Offer;
 
 impl Node<'_> {
     pub fn launch(&mut self, Launch { incarnation: number, from, exited, seating }: Launch) {
@@ -26,9 +27,16 @@ impl Node<'_> {
             Err(problem) => return self.unusable(from, problem, false),
         }
         environment::make_temporary_directory(&self.job);
+        self.make_offer(from, move |node, offer| node.meet(offer, ranks, from));
+    }
+
+    fn meet(&mut self, offer: Option<Offer>, ranks: Vec<Rank>, from: Epoch) {
         let cores = cores::usable();
-        self.share("launch".into(), binding::pool(&cores), move |node, pools| {
+        self.share("launch".into(), (binding::pool(&cores), offer), move |node, parts| {
+            let pools: Vec<_> = parts.iter().map(|(node, (pool, _))| (*node, *pool)).collect();
+            let offers = parts.into_iter().filter_map(|(node, (_, offer))| Some((node, offer?)));
             node.place_ranks(&cores, &pools);
+            node.take_offers(&offers.collect::<Vec<_>>(), &ranks, from);
             match from {
                 0 => node.after_rollback(0, move |node| node.spawn_all(&ranks, 0)),
                 _ => node.recover(ranks, from),

@@ -21,6 +21,7 @@ mod processes;
 mod recovery;
 mod slot;
 mod staging;
+mod storage;
 mod symbols;
 mod system;
 mod tee;
@@ -29,6 +30,7 @@ mod wrapper;
 
 use std::io;
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use belay_control::node::Event;
 use belay_control::{Problem, limits, stream};
@@ -57,6 +59,11 @@ fn cannot<E: std::error::Error + 'static>(what: &str) -> impl FnOnce(E) -> Probl
         cause: format!("cannot {what}: {error}"),
         hint: limits::remedy(&error).map(Into::into),
     }
+}
+
+/// A thread that panics ends the agent, so nothing is ever found half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Maps each rank's item on a thread of its own.

@@ -1,6 +1,6 @@
 //! The agent's state, and the loop that waits for something to happen to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -22,6 +22,7 @@ use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
 use crate::recovery::Recovery;
 use crate::slot::Slot;
+use crate::storage::Storage;
 use crate::wiring::Wiring;
 use crate::{cannot, processes, system};
 
@@ -58,10 +59,12 @@ pub struct Node<'a> {
     /// How many this agent has been ordered.
     pub launches: u64,
     pub checkpoints: Checkpoints,
+    pub storage: Storage,
     pub recovery: Option<Recovery>,
     pub halting: Option<Halting>,
     /// Threads whose results the supervisor must have before a halt is complete.
     pub workers: usize,
+    warnings: HashSet<String>,
     inbox: Inbox,
     children: OwnedFd,
     holds_output: bool,
@@ -132,9 +135,11 @@ impl<'a> Node<'a> {
             incarnation: None,
             launches: 0,
             checkpoints: Checkpoints::default(),
+            storage: Storage::default(),
             recovery: None,
             halting: None,
             workers: 0,
+            warnings: HashSet::new(),
             inbox,
             children,
             holds_output: false,
@@ -144,6 +149,12 @@ impl<'a> Node<'a> {
 
     pub fn tell(&self, event: Event) {
         self.supervisor.tell(&event);
+    }
+
+    pub fn warn_once(&mut self, problem: Problem) {
+        if self.warnings.insert(problem.cause.clone()) {
+            self.tell(Event::Notice(problem));
+        }
     }
 
     /// As [`Node::in_background`], for work that a halt waits for.
@@ -235,13 +246,14 @@ impl<'a> Node<'a> {
             Order::Prepare => self.prepare(),
             Order::Snapshot { epoch, hold } => self.begin_epoch(epoch, hold),
             Order::Cut { epoch } => self.cut(epoch),
-            Order::Abandon { .. } => self.abandon(),
+            Order::Abandon { epoch } => self.abandon(epoch),
             Order::Keep { epochs } => {
+                self.keep_copies(&epochs);
                 if let Some(&oldest @ 1..) = epochs.first() {
                     self.forget_files(oldest);
                 }
             }
-            Order::Drain { epoch } => self.tell(Event::Drained { epoch, problem: None }),
+            Order::Drain { epoch } => self.drain(epoch),
             Order::Gathered { topic, parts } => self.gathered(&topic, parts),
             Order::Lease { until } => self.extend_lease(until),
             Order::Halt { stacks } => self.halt(stacks),
@@ -287,5 +299,6 @@ impl Drop for Node<'_> {
     fn drop(&mut self) {
         self.kill_groups();
         processes::kill_descendants();
+        self.storage.close();
     }
 }

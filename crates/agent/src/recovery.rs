@@ -12,15 +12,15 @@ use std::time::Duration;
 
 use belay_control::node::{Event, MpiUse};
 use belay_control::rank::Reply;
-use belay_control::{Epoch, Problem, Rank, layout};
+use belay_control::{Epoch, Problem, Rank};
 use belay_image::process::{Process, Role};
-use belay_image::{Image, Label};
 use belay_imager::proc::Proc;
 use belay_imager::restore::Verified;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::calls::Caller;
 use crate::node::Node;
+use crate::storage::{self, Unobtainable};
 use crate::tee::Tee;
 use crate::wrapper::Given;
 use crate::{cannot, open_files};
@@ -42,16 +42,14 @@ impl Recovery {
 
 impl Node<'_> {
     pub fn recover(&mut self, ranks: Vec<Rank>, from: Epoch) {
-        let job = self.job.clone();
+        let (job, depot) = (self.job.clone(), self.storage.depot());
         let areas = ranks.iter().map(|&rank| (rank, self.checkpoints.areas.take(rank))).collect();
         let verify = move |(rank, mut area): (Rank, Option<_>)| {
-            let path = layout::image(&job.directory, from, rank);
-            let image = Image::open(&path, Label { job: job.token, epoch: from, rank });
-            let verified = image.and_then(|image| Verified::new(image, area.as_mut()));
-            let problem = |error: belay_image::Error| {
-                (Problem::new(format!("the image {} {error}", path.display())), error.is_damage())
+            let image = match &depot {
+                Some(depot) => depot.obtain(from, rank, area.as_mut()),
+                None => storage::from_job_directory(&job, from, rank, area.as_mut()),
             };
-            (rank, area, verified.map_err(problem))
+            (rank, area, image)
         };
         self.work(
             move || crate::in_parallel(areas, verify),
@@ -63,7 +61,9 @@ impl Node<'_> {
                 }
                 match images.into_iter().collect() {
                     _ if node.incarnation.is_none() => {}
-                    Err((problem, is_damage)) => node.unusable(from, problem, is_damage),
+                    Err(Unobtainable { problem, is_damage }) => {
+                        node.unusable(from, problem, is_damage)
+                    }
                     Ok(images) => {
                         node.recovery =
                             Some(Recovery { epoch: from, images, waiting: BTreeMap::new() });

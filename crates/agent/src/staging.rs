@@ -75,7 +75,7 @@ fn time_to_fill(bytes: u64, cores: usize) -> Duration {
 }
 
 /// About how much of a process an image will hold.
-fn own_bytes(process: Proc) -> u64 {
+pub fn own_bytes(process: Proc) -> u64 {
     let status = process.text("status").unwrap_or_default();
     ["RssAnon", "VmSwap", "HugetlbPages"].iter().filter_map(|key| bytes_field(&status, key)).sum()
 }

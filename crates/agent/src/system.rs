@@ -1,5 +1,6 @@
 //! The few system calls that have no safe wrapper.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -40,6 +41,11 @@ pub fn watch_children() -> io::Result<OwnedFd> {
         let number = libc::signalfd(-1, &signal_set(&[libc::SIGCHLD]), flags);
         check(number).map(|()| OwnedFd::from_raw_fd(number))
     }
+}
+
+/// Tells things apart; it guards no secret.
+pub fn random() -> u64 {
+    RandomState::new().hash_one(())
 }
 
 /// Keeps `malloc` from reserving 64 MiB of address space for each thread.

@@ -18,6 +18,11 @@ pub fn epoch(job: &Path, epoch: Epoch) -> PathBuf {
     checkpoints(job).join(epoch.to_string())
 }
 
+/// The epoch counts exactly while this is in place.
+pub fn manifest(job: &Path, number: Epoch) -> PathBuf {
+    epoch(job, number).join("manifest.json")
+}
+
 pub fn image(job: &Path, number: Epoch, rank: Rank) -> PathBuf {
     epoch(job, number).join(format!("rank-{rank}.img"))
 }

@@ -12,7 +12,7 @@ use crate::header::{Header, MAGIC, VERSION};
 use crate::{CHUNK_BYTES, Contents, DATA_START, Label};
 
 /// Far above the description of any process.
-const MAX_CONTENTS_BYTES: usize = 1 << 30;
+pub(crate) const MAX_CONTENTS_BYTES: usize = 1 << 30;
 
 /// Each completes "the image ...".
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +28,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Unreadable(error) if error.kind() == io::ErrorKind::NotFound)
+    }
+
     /// False if the image may well be sound, and the fault lies with this machine or this Belay.
     pub fn is_damage(&self) -> bool {
         match self {
@@ -72,13 +76,8 @@ impl Image {
         let length = length.filter(|&length| length <= MAX_CONTENTS_BYTES);
         let mut encoded = vec![0; length.ok_or_else(|| damaged("its description is too long"))?];
         file.read_exact_at(&mut encoded, start)?;
-        let contents: Contents = Some(&encoded)
-            .filter(|encoded| header.contents_checksum == xxh3_64(encoded))
-            .and_then(|encoded| postcard::from_bytes(encoded).ok())
-            .ok_or_else(|| damaged("its description does not match its checksum"))?;
-        if contents.label != label {
-            return Err(damaged("it belongs to another job, checkpoint or rank"));
-        }
+        let contents =
+            Contents::decode(&encoded, header.contents_checksum.get(), label).map_err(damaged)?;
         Ok(Self { file, contents })
     }
 

@@ -21,13 +21,30 @@ pub struct Writer {
     path: PathBuf,
     file: Option<File>,
     data_bytes: u64,
-    checksums: Vec<u64>,
+    pub(crate) checksums: Vec<u64>,
     zeros: Vec<Range<u64>>,
+    has_failed: bool,
 }
 
 impl Writer {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, file: None, data_bytes: 0, checksums: Vec::new(), zeros: Vec::new() }
+        Self {
+            path,
+            file: None,
+            data_bytes: 0,
+            checksums: Vec::new(),
+            zeros: Vec::new(),
+            has_failed: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.data_bytes == 0
+    }
+
+    /// Whether pages could not be written.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
     }
 
     fn file(&mut self) -> io::Result<&File> {
@@ -64,7 +81,8 @@ impl Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         let position = DATA_START + self.data_bytes;
         self.data_bytes += bytes.len() as u64;
-        self.file()?.write_all_at(bytes, position)
+        let written = self.file().and_then(|file| file.write_all_at(bytes, position));
+        written.inspect_err(|_| self.has_failed = true)
     }
 
     fn skip(&mut self, bytes: u64) {
@@ -77,7 +95,7 @@ impl Writer {
     }
 
     /// Makes the image durable, and returns how many bytes it takes.
-    pub fn finish(mut self, label: Label, process: Process) -> io::Result<u64> {
+    pub fn finish(&mut self, label: Label, process: &Process) -> io::Result<u64> {
         let contents = Contents {
             label,
             process,
@@ -92,7 +110,6 @@ impl Writer {
         file.write_all_at(Header::new(contents.data_bytes, &encoded).as_bytes(), 0)?;
         file.sync_all()?;
         self.path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())?;
-        let skipped: u64 = contents.zeros.iter().map(|zeros| zeros.end - zeros.start).sum();
-        Ok(DATA_START + contents.data_bytes - skipped + encoded.len() as u64)
+        Ok(DATA_START + contents.written_bytes() + encoded.len() as u64)
     }
 }

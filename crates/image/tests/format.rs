@@ -1,8 +1,9 @@
 use std::fs;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use belay_image::process::Process;
-use belay_image::{CHUNK_BYTES, DATA_START, Error, Image, Label, Writer};
+use belay_image::{CHUNK_BYTES, DATA_START, Error, Image, Label, Unpacker, Writer};
 
 const LABEL: Label = Label { job: 7, epoch: 3, rank: 1 };
 const DATA_BYTES: usize = 2 * CHUNK_BYTES + 8192;
@@ -18,7 +19,7 @@ fn sample(directory: &Path) -> (PathBuf, Vec<u8>) {
     let mut writer = Writer::new(path.clone());
     writer.append(&data[..CHUNK_BYTES]).unwrap();
     writer.append(&data[CHUNK_BYTES..]).unwrap();
-    let bytes = writer.finish(LABEL, Process { entry: 42, ..Process::default() }).unwrap();
+    let bytes = writer.finish(LABEL, &Process { entry: 42, ..Process::default() }).unwrap();
     assert_eq!(bytes, fs::metadata(&path).unwrap().len() - CHUNK_BYTES as u64);
     (path, data.to_vec())
 }
@@ -73,4 +74,53 @@ fn another_ranks_image_is_refused() {
 fn a_shortage_on_this_machine_does_not_condemn_an_image() {
     assert!(!Error::Unreadable(rustix::io::Errno::MFILE.into()).is_damage());
     assert!(check(Path::new("/no/such/image")).unwrap_err().is_damage());
+}
+
+fn pack(path: &Path) -> Vec<u8> {
+    let mut packed = Vec::new();
+    Image::open(path, LABEL).unwrap().pack().unwrap().read_to_end(&mut packed).unwrap();
+    packed
+}
+
+fn unpack(mut packed: &[u8], path: &Path) -> io::Result<()> {
+    let _ = fs::remove_file(path);
+    Unpacker::new(&mut packed, LABEL)?.unpack(&mut packed, &mut Writer::new(path.into()))
+}
+
+#[test]
+fn a_copy_is_the_same_wherever_the_zeros_lie() {
+    const BLOCK: usize = 64 << 10;
+    let directory = tempfile::tempdir().unwrap();
+    let (original, copy) = (directory.path().join("original"), directory.path().join("copy"));
+    let patterns: [fn(usize) -> bool; 6] =
+        [|_| true, |_| false, |at| at % 3 == 0, |at| at > 70, |at| at < 64, |at| at % 64 == 63];
+    for has_data in patterns {
+        let bytes = 9 * CHUNK_BYTES + 4096;
+        let mut memory = vec![0; bytes + 4096];
+        let start = memory.as_ptr().align_offset(4096);
+        let data = &mut memory[start..start + bytes];
+        for (at, block) in data.chunks_mut(BLOCK).enumerate().filter(|(at, _)| has_data(*at)) {
+            block.fill(u8::try_from(at).unwrap() + 1);
+        }
+        let mut writer = Writer::new(original.clone());
+        writer.append(data).unwrap();
+        let written = writer.finish(LABEL, &Process::default()).unwrap();
+        let packed = pack(&original);
+        assert!(packed.len() as u64 <= written);
+        unpack(&packed, &copy).unwrap();
+        assert!(fs::read(&copy).unwrap() == fs::read(&original).unwrap());
+        fs::remove_file(&original).unwrap();
+    }
+}
+
+#[test]
+fn a_copy_that_was_damaged_or_cut_off_on_its_way_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let (packed, copy) = (pack(&sample(directory.path()).0), directory.path().join("copy"));
+    for position in [0, 7, 8, 20, packed.len() / 2, packed.len() - 1] {
+        let mut damaged = packed.clone();
+        damaged[position] ^= 0x40;
+        assert!(unpack(&damaged, &copy).is_err(), "byte {position}");
+        assert!(unpack(&packed[..position], &copy).is_err(), "{position} bytes");
+    }
 }

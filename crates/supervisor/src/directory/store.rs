@@ -17,7 +17,6 @@ use crate::machine::Checkpoint;
 use crate::output::Positions;
 use crate::words::cannot;
 
-const MANIFEST: &str = "manifest.json";
 const WITHDRAWN: &str = "manifest.withdrawn";
 /// Stands in for the manifest of epoch 0: it exists while the journal reaches back to the start.
 const START: &str = "start";
@@ -240,7 +239,7 @@ fn withdraw(directory: &JobDirectory, epoch: Epoch) -> io::Result<Option<PathBuf
 fn marker(directory: &JobDirectory, epoch: Epoch) -> PathBuf {
     match epoch {
         0 => layout::checkpoints(directory.path()).join(START),
-        _ => layout::epoch(directory.path(), epoch).join(MANIFEST),
+        _ => layout::manifest(directory.path(), epoch),
     }
 }
 
