@@ -11,4 +11,5 @@ mod mpis;
 mod nodes;
 mod recovery;
 mod state;
+mod storage;
 mod surroundings;

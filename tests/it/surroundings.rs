@@ -5,10 +5,13 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use belay_control::layout;
+use belay_image::process::{Process, Processor, RegisterSet};
 use belay_image::{DATA_START, Image, Label, PAGE_BYTES, Writer};
 
 use crate::harness::{Flavor, Job, Mpi, Site};
 use crate::state::restore_twice;
+
+const UP_FOR_A_YEAR: [&str; 5] = ["unshare", "--time", "--monotonic=31536000", "--boottime=31536000", "--fork"];
 
 /// Stops the job, lets `change` alter its surroundings, and sees it through more restores.
 fn resume_after(job: Job, change: impl FnOnce(&Site)) {
@@ -41,22 +44,33 @@ fn temporary_directory_is_gone(mpi: &Mpi) {
 
 #[test]
 fn clocks_on_a_younger_machine() {
-    let up_for_a_year = ["unshare", "--time", "--monotonic=31536000", "--fork"];
     let (site, program) = (Site::new(), need!(Flavor::OpenMpi4).compile("state/clocks.c"));
-    if permitted(&site, &up_for_a_year) {
-        resume_after(site.run(program).under(&up_for_a_year).start(), |_| ());
+    if permitted(&site, &UP_FOR_A_YEAR) {
+        resume_after(site.run(program).under(&UP_FOR_A_YEAR).start(), |_| ());
     }
 }
 
-/// Makes the newest image of a rank say that its kernel had a different vdso.
-fn disguise_kernel(site: &Site, rank: u32) {
+#[test]
+fn clocks_on_an_older_machine() {
+    let (site, program) = (Site::new(), need!(Flavor::OpenMpi4).compile("state/clocks.c"));
+    if permitted(&site, &UP_FOR_A_YEAR) {
+        let job = site.run(program).start();
+        job.wait_at("restore");
+        job.stop();
+        let mut resume = Command::new(UP_FOR_A_YEAR[0]);
+        resume.args(&UP_FOR_A_YEAR[1..]).arg(site.belay().get_program());
+        restore_twice(site.spawn(resume.arg("resume").arg(site.job_directory())));
+    }
+}
+
+/// Changes what the newest image of a rank says about it, and returns what it said before.
+fn disguise<T>(site: &Site, rank: u32, change: impl FnOnce(&mut Process) -> T) -> T {
     let record = fs::read(site.job_directory().join("job.json")).unwrap();
     let token = serde_json::from_slice::<serde_json::Value>(&record).unwrap()["token"].as_u64();
     let label = Label { job: token.unwrap(), epoch: site.status().checkpoint, rank };
     let path = layout::image(&site.job_directory(), label.epoch, rank);
     let Image { file, mut contents } = Image::open(&path, label).unwrap();
-    // The last byte of an ELF file's identification is padding.
-    contents.process.vdso.code[15] ^= 1;
+    let before = change(&mut contents.process);
 
     // The writer uses direct I/O, which takes aligned memory.
     let [bytes, page] = [contents.data_bytes, PAGE_BYTES].map(|n| usize::try_from(n).unwrap());
@@ -68,12 +82,37 @@ fn disguise_kernel(site: &Site, rank: u32) {
     let mut writer = Writer::new(path);
     writer.append(pages).unwrap();
     writer.finish(label, &contents.process).unwrap();
+    before
 }
 
 #[test]
 fn vdso_of_another_kernel() {
     let job = Site::new().run(need!(Flavor::OpenMpi4).compile("state/vdso.c")).start();
-    resume_after(job, |site| (0..2).for_each(|rank| disguise_kernel(site, rank)));
+    // The last byte of an ELF file's identification is padding.
+    let change = |process: &mut Process| process.vdso.code[15] ^= 1;
+    resume_after(job, |site| (0..2).for_each(|rank| disguise(site, rank, change)));
+}
+
+#[test]
+fn processor_that_lacks_what_a_rank_started_with() {
+    let job = Site::new().run(need!(Flavor::OpenMpi4).compile("state/umask.c")).start();
+    let site = job.site.clone();
+    job.wait_at("restore");
+    job.stop();
+    let swap = |processor| disguise(&site, 1, |it| std::mem::replace(&mut it.processor, processor));
+    let modest = Processor { instruction_sets: ["sse2".into()].into(), registers: Vec::new() };
+    let real = swap(Processor { instruction_sets: ["avx9000".into()].into(), ..modest.clone() });
+    assert!(real.instruction_sets.is_superset(&modest.instruction_sets));
+    site.resume(&[]).finish().failure().says("rank 1: it started with").says("lacks: avx9000");
+    let registers = vec![RegisterSet { index: 2, start: 1, end: 2 }];
+    swap(Processor { registers, ..modest.clone() });
+    site.resume(&[]).finish().failure().says("cannot load its registers");
+
+    // A better processor does not raise what the rank needs.
+    swap(modest.clone());
+    site.resume(&[]).stop();
+    assert_eq!(swap(real).instruction_sets, modest.instruction_sets);
+    restore_twice(site.resume(&[]));
 }
 
 /// The bytes that a rank maps of its staging area.

@@ -161,6 +161,7 @@ impl Node<'_> {
             Request::Join(launcher) => self.join(rank, launcher, caller),
             Request::Initialised => {
                 slot.mpi_use = MpiUse::Initialised;
+                self.services.initialised(caller.process.0);
                 caller.answer(&Reply::Done, &[]);
                 self.tell(Event::Ready { rank });
             }
@@ -229,10 +230,10 @@ impl Node<'_> {
         if !self.adopt(rank, caller.process) {
             return;
         }
-        let services = self.services.clone();
+        let (services, pid) = (self.services.clone(), caller.process.0);
         // A halt must not wait for this: the PMIx server may hang once a rank has died.
         self.in_background(
-            move || services.connect(rank, &launcher),
+            move || services.connect(rank, pid, &launcher),
             move |node, connection| {
                 let (Some(slot), Some(incarnation)) =
                     (node.slots.get_mut(&rank), &node.incarnation)

@@ -11,10 +11,10 @@ use belay_control::rank::SNAPSHOT_SIGNAL;
 use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::Label;
 use belay_image::process::Role;
-use belay_imager::Staging;
 use belay_imager::capture::{Assumptions, ParkedRank, Refusal, Surroundings};
 use belay_imager::proc::{self, Proc};
 use belay_imager::stamps::Checksums;
+use belay_imager::{Staging, processor};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::assumptions::check_assumptions;
@@ -142,7 +142,8 @@ impl Node<'_> {
         slot.is_parked = true;
         let input_offset = slot.input.as_ref().map_or(0, |input| input.taken());
         let has_finalised = slot.mpi_use == MpiUse::Finalised;
-        let made_by_script = slot.made_by_script.clone();
+        let (made_by_script, started_with) =
+            (slot.made_by_script.clone(), slot.instruction_sets.clone());
         let (mut roles, services) = (slot.roles.clone(), self.services.clone());
         let tee_offsets = tee.and_then(|tee| {
             let offsets = tee.offsets(&roles).ok()?;
@@ -175,6 +176,10 @@ impl Node<'_> {
             mailbox.post(move |node| node.staged(rank, epoch, pause, assumptions, held));
             (process.input_offset, process.has_finalised) = (input_offset, has_finalised);
             (process.made_by_script, process.tee_offsets) = (made_by_script, tee_offsets);
+            process.processor = processor::this_one().clone();
+            if let Some(sets) = started_with {
+                process.processor.instruction_sets = sets;
+            }
             checksums.add_to(&mut process);
             let bytes = saving.finish(staging.contents(), &process);
             bytes.map_err(|error| saving.explain(error.into()))

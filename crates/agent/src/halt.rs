@@ -3,11 +3,12 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use belay_control::children;
 use belay_control::node::Event;
 use belay_control::rank::STACK_WANTED;
 
 use crate::node::Node;
-use crate::{processes, system};
+use crate::system;
 
 /// How long the ranks get to report their stacks.
 const STACK_PATIENCE: Duration = Duration::from_secs(2);
@@ -63,7 +64,7 @@ impl Node<'_> {
         }
         self.storage.call_off();
         self.kill_groups();
-        processes::kill_descendants();
+        children::kill_all(|_| true);
         self.slots.clear();
         self.incarnation = None;
         self.recovery = None;

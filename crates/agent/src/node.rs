@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use belay_control::node::{Event, Job, Order};
 use belay_control::seating::Seating;
-use belay_control::{NodeId, Problem, Rank, layout, stream};
+use belay_control::{NodeId, Problem, Rank, children, layout, stream};
 use belay_journal::Journal;
 use belay_pmi::Services;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -24,7 +24,7 @@ use crate::recovery::Recovery;
 use crate::slot::Slot;
 use crate::storage::Storage;
 use crate::wiring::Wiring;
-use crate::{cannot, processes, system};
+use crate::{cannot, system};
 
 pub struct Supervisor(File);
 
@@ -298,7 +298,7 @@ impl<'a> Node<'a> {
 impl Drop for Node<'_> {
     fn drop(&mut self) {
         self.kill_groups();
-        processes::kill_descendants();
+        children::kill_all(|_| true);
         self.storage.close();
     }
 }

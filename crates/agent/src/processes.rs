@@ -56,6 +56,7 @@ impl Node<'_> {
             mpi: None,
             former_mpi: None,
             believed_id: None,
+            instruction_sets: None,
             mpi_use: MpiUse::Never,
             has_ended: false,
             killed_child: None,
@@ -203,19 +204,4 @@ impl Node<'_> {
 fn fatal_signal(process: Proc) -> Option<i32> {
     let [status] = process.statistics([52]).ok()?;
     i32::try_from(status & 0x7f).ok().filter(|&signal| signal != 0)
-}
-
-/// Kills and waits for every process below the agent, which adopts those whose parents have gone.
-pub fn kill_descendants() {
-    let agent = Proc(process::getpid().as_raw_nonzero().get());
-    loop {
-        for child in
-            agent.children().unwrap_or_default().iter().filter_map(|one| Pid::from_raw(one.0))
-        {
-            let _ = process::kill_process(child, Signal::KILL);
-        }
-        if rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty())).is_err() {
-            return;
-        }
-    }
 }

@@ -15,6 +15,7 @@ use belay_control::rank::Reply;
 use belay_control::{Epoch, Problem, Rank};
 use belay_image::process::{Process, Role};
 use belay_imager::proc::Proc;
+use belay_imager::processor;
 use belay_imager::restore::Verified;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
@@ -75,7 +76,7 @@ impl Node<'_> {
     }
 
     pub fn spawn_all(&mut self, ranks: &[Rank], from: Epoch) {
-        if let Err(problem) = self.check_files() {
+        if let Err(problem) = self.check_surroundings() {
             return self.unusable(from, problem, false);
         }
         if let Err(error) = ranks.iter().try_for_each(|&rank| self.spawn(rank, from > 0)) {
@@ -88,7 +89,7 @@ impl Node<'_> {
         }
     }
 
-    fn check_files(&self) -> Result<(), Problem> {
+    fn check_surroundings(&self) -> Result<(), Problem> {
         let place = Path::new(&self.job.working_directory);
         if !place.exists() {
             let cause = format!("the job's working directory {} is gone", place.display());
@@ -99,7 +100,9 @@ impl Node<'_> {
         }
         let mut images = self.recovery.iter().flat_map(|recovery| &recovery.images);
         images.try_for_each(|(&rank, image)| {
-            let checked = image.check_files().and_then(|()| open_files::check(image.process()));
+            let checked = processor::check(&image.process().processor)
+                .and_then(|()| image.check_files())
+                .and_then(|()| open_files::check(image.process()));
             let warnings = checked.map_err(|problem| of_rank(rank, problem))?;
             warnings.into_iter().for_each(|warning| self.tell(Event::Notice(warning)));
             Ok(())
@@ -212,6 +215,7 @@ impl Node<'_> {
         let slot = self.slots.get_mut(&rank).ok_or(io::ErrorKind::NotFound)?;
         slot.muted = None;
         slot.made_by_script.clone_from(&image.process().made_by_script);
+        slot.instruction_sets = Some(image.process().processor.instruction_sets.clone());
         slot.believed_id = Some(image.process().believed_id);
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let (silent, far_end) = socketpair(family, kind, SocketFlags::CLOEXEC, None)?;

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use belay_control::node::{MpiUse, Stream};
+use belay_control::processor::InstructionSets;
 use belay_image::process::Role;
 use belay_imager::proc::Proc;
 use rustix::fs::{OFlags, fcntl_setfl, fstat};
@@ -24,6 +25,8 @@ pub struct Slot {
     pub former_mpi: Option<Proc>,
     /// The id that a restored MPI process goes by.
     pub believed_id: Option<i32>,
+    /// Those that a restored MPI process started with.
+    pub instruction_sets: Option<InstructionSets>,
     pub mpi_use: MpiUse,
     pub has_ended: bool,
     /// The signal that killed a child of a wrapper script before the MPI process was known.

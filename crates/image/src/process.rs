@@ -2,6 +2,7 @@
 //!
 //! These types are the stored format: changing one needs a new version and a migration.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
@@ -28,6 +29,7 @@ pub struct Process {
     /// The addresses that `PR_SET_MM_MAP` takes, in its order.
     pub landmarks: [u64; 11],
     pub auxiliary_vector: Vec<u8>,
+    pub processor: Processor,
     pub vdso: Vdso,
     pub mappings: Vec<Mapping>,
     pub files: Vec<MappedFile>,
@@ -35,6 +37,22 @@ pub struct Process {
     pub pipes: Vec<Pipe>,
     pub socket_pairs: Vec<SocketPair>,
     pub opens: Vec<Open>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Processor {
+    /// Of the processor on which the program started, and chose its code paths.
+    pub instruction_sets: BTreeSet<String>,
+    /// Of the one that took the snapshot.
+    pub registers: Vec<RegisterSet>,
+}
+
+/// Where `XSAVE` puts one of its components.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RegisterSet {
+    pub index: u32,
+    pub start: u32,
+    pub end: u32,
 }
 
 /// The pages that the kernel lends to every process.
@@ -87,7 +105,7 @@ pub struct Stamp {
     pub bytes: u64,
     /// Seconds and nanoseconds.
     pub modified: (i64, i64),
-    /// Of the whole file, if it holds code.
+    /// Of the whole file, if it holds code or is the system's.
     pub checksum: Option<u64>,
 }
 

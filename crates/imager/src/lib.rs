@@ -6,6 +6,7 @@
 pub mod capture;
 mod peer;
 pub mod proc;
+pub mod processor;
 pub mod restore;
 mod staging;
 pub mod stamps;

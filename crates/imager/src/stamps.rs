@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use belay_image::process::{Backing, Process, Stamp};
@@ -20,7 +21,8 @@ fn checksum(file: File) -> io::Result<u64> {
     Ok(hasher.digest())
 }
 
-/// The same size and time will do. Code may have another time, having been installed again.
+/// The same size and time will do. Code and the system's files may have another time, having been
+/// installed again or on each node.
 pub fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
     let found = of(&fs::metadata(path)?);
     Ok(found.bytes == saved.bytes
@@ -28,7 +30,14 @@ pub fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
             || saved.checksum.is_some() && saved.checksum == Some(checksum(File::open(path)?)?)))
 }
 
-/// The checksums of programs and libraries, each worked out once.
+/// Each node makes some of these for itself, such as glibc's archive of locales.
+fn is_installed(path: &OsStr) -> bool {
+    ["/usr/lib", "/usr/lib64", "/etc"]
+        .iter()
+        .any(|directory| Path::new(path).starts_with(directory))
+}
+
+/// The checksums of programs, libraries and the system's files, each worked out once.
 #[derive(Default)]
 pub struct Checksums(Mutex<HashMap<(u64, Stamp), u64>>);
 
@@ -37,12 +46,11 @@ impl Checksums {
     pub fn add_to(&self, process: &mut Process) {
         for mapping in &process.mappings {
             if let Backing::File { index, .. } = mapping.backing
-                && mapping.protection & libc::PROT_EXEC != 0
+                && let file = &mut process.files[index]
+                && (mapping.protection & libc::PROT_EXEC != 0 || is_installed(&file.path))
+                && let Some(stamp) = file.stamp.as_mut().filter(|stamp| stamp.checksum.is_none())
             {
-                let file = &mut process.files[index];
-                if let Some(stamp) = file.stamp.as_mut().filter(|stamp| stamp.checksum.is_none()) {
-                    stamp.checksum = self.find(&file.path, *stamp);
-                }
+                stamp.checksum = self.find(&file.path, *stamp);
             }
         }
     }

@@ -1,6 +1,8 @@
 //! The PMIx and PMI-1 services that MPI libraries start from.
 
 mod fence;
+mod gate;
+mod imports;
 mod pmi1;
 mod pmix;
 
@@ -67,6 +69,7 @@ impl Services {
 
     /// Forgets all earlier ranks, which are dead.
     pub fn begin(&self, membership: Membership) {
+        gate::forget(|_| true);
         let earlier = lock(&self.incarnation).replace(Incarnation { membership, world: None });
         if let Some(World::Pmi1(world)) = earlier.and_then(|earlier| earlier.world) {
             world.close();
@@ -74,7 +77,12 @@ impl Services {
     }
 
     /// Admits a rank that is entering `MPI_Init`.
-    pub fn connect(&self, rank: Rank, launcher: &Launcher) -> Result<Connection, Problem> {
+    pub fn connect(
+        &self,
+        rank: Rank,
+        pid: i32,
+        launcher: &Launcher,
+    ) -> Result<Connection, Problem> {
         match (self.world(launcher)?, launcher) {
             (World::Pmi1(world), Launcher::Pmi1) => {
                 let socket = world.serve(rank, pmi1::Stage::Starting).map_err(|error| {
@@ -87,10 +95,16 @@ impl Services {
             }
             (World::Pmix { namespace }, Launcher::Pmix { library }) => {
                 let server = pmix::Server::get_or_start(library, &self.scratch)?;
+                gate::expect(pid);
                 Ok(Connection { environment: server.admit(&namespace, rank)?, socket: None })
             }
             _ => Err(mixed_mpis()),
         }
+    }
+
+    /// The process has left `MPI_Init`, and makes no more connections.
+    pub fn initialised(&self, pid: i32) {
+        gate::forget(|expected| expected == pid);
     }
 
     /// A PMI-1 socket for a restored rank, on which no request waits for another rank.

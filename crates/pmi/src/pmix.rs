@@ -17,8 +17,8 @@ use belay_mpi_abi::pmix::{self, Array, Completion, Info, Process, Status, Value,
 use belay_mpi_abi::settings::{QUICK_HWLOC, misleads};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
-use crate::Membership;
 use crate::fence::{self, Fence};
+use crate::{Membership, gate, imports};
 
 /// A `pmix_server_module_t`, with more slots than any version has.
 static CALLBACKS: [Option<Fence>; 64] = {
@@ -29,6 +29,8 @@ static CALLBACKS: [Option<Fence>; 64] = {
 
 /// OpenPMIx keeps its state in globals, so a process has one server.
 static SERVER: OnceLock<Result<Server, Problem>> = OnceLock::new();
+
+const WANTED_VERSION: &str = "use an Open MPI that is built on OpenPMIx 4.2 or later";
 
 const SERVER_SETTINGS: [(&str, &str); 2] = [
     // The other stores are files that ranks would map.
@@ -72,7 +74,7 @@ impl Server {
         configure();
         let unloadable = |error: libloading::Error| {
             Problem::new(format!("cannot load the PMIx server from {}: {error}", path.display()))
-                .hint("use an Open MPI that is built on OpenPMIx 4.2 or later")
+                .hint(WANTED_VERSION)
         };
         // SAFETY: the ranks run this same library, and the types are those of `pmix_server.h`.
         // Its threads run until the process ends, so it is never unloaded.
@@ -90,6 +92,13 @@ impl Server {
             };
             (*library.get::<Init>("PMIx_server_init").map_err(unloadable)?, server)
         };
+        // SAFETY: the server has not started, and both functions are `accept`.
+        unsafe { imports::replace(path, init as _, "accept", gate::accept as _) }.map_err(
+            |error| {
+                Problem::new(format!("cannot guard the PMIx server in {}: {error}", path.display()))
+                    .hint(WANTED_VERSION)
+            },
+        )?;
         let scratch = c_path(scratch);
         let options = [
             Info::new(key::SERVER_TMPDIR, Value::string(&scratch)),

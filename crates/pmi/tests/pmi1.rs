@@ -19,7 +19,7 @@ impl Client {
     }
 
     fn join(services: &Services, rank: Rank) -> Self {
-        Self::new(services.connect(rank, &Launcher::Pmi1).unwrap().socket.unwrap())
+        Self::new(services.connect(rank, 0, &Launcher::Pmi1).unwrap().socket.unwrap())
     }
 
     fn send(&mut self, request: &str) {
@@ -120,6 +120,6 @@ fn nothing_waits_after_mpi_init() {
 fn ranks_on_different_mpis_are_refused() {
     let (services, _) = two_ranks();
     let _first = Client::join(&services, 0);
-    let problem = services.connect(1, &Launcher::Pmix { library: "libpmix.so".into() }).err();
+    let problem = services.connect(1, 0, &Launcher::Pmix { library: "libpmix.so".into() }).err();
     assert!(problem.unwrap().cause.contains("different MPI libraries"));
 }

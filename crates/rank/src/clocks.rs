@@ -1,4 +1,4 @@
-//! Keeps clocks from running backwards across a restore.
+//! Keeps clocks from running backwards or leaping ahead across a restore.
 //!
 //! Processor time starts afresh in a new process, and the monotonic clocks after a reboot or on
 //! another node. The program sees each of them plus an offset.
@@ -13,14 +13,17 @@ use crate::x86_64::syscall;
 
 pub const SECOND: i64 = 1_000_000_000;
 
+/// All but the last share an offset, since a timer does not say which of them it runs by.
 const MONOTONIC_CLOCKS: [clockid_t; 4] = [
     libc::CLOCK_MONOTONIC,
-    libc::CLOCK_MONOTONIC_RAW,
     libc::CLOCK_MONOTONIC_COARSE,
     libc::CLOCK_BOOTTIME,
+    libc::CLOCK_MONOTONIC_RAW,
 ];
 
 static MONOTONIC_OFFSET: AtomicI64 = AtomicI64::new(0);
+/// That clock drifts from the others, by minutes on a node that has long been up.
+static RAW_OFFSET: AtomicI64 = AtomicI64::new(0);
 static EARLIER_USER: AtomicI64 = AtomicI64::new(0);
 static EARLIER_SYSTEM: AtomicI64 = AtomicI64::new(0);
 
@@ -41,6 +44,7 @@ pub fn offset(clock: clockid_t) -> i64 {
     match clock {
         libc::CLOCK_PROCESS_CPUTIME_ID => earlier_processor_time().iter().sum(),
         libc::CLOCK_THREAD_CPUTIME_ID => thread::local().earlier_nanoseconds.load(Relaxed),
+        libc::CLOCK_MONOTONIC_RAW => RAW_OFFSET.load(Relaxed),
         _ if MONOTONIC_CLOCKS.contains(&clock) => MONOTONIC_OFFSET.load(Relaxed),
         _ => 0,
     }
@@ -81,6 +85,7 @@ pub fn guess(deadline: &timespec) -> clockid_t {
 #[derive(Clone, Copy)]
 pub struct Readings {
     monotonic: [i64; 4],
+    calendar: i64,
     processor: i64,
     system: i64,
 }
@@ -93,14 +98,23 @@ impl Readings {
         unsafe { syscall(libc::SYS_getrusage, [0, (&raw mut usage).addr()]) };
         Self {
             monotonic: MONOTONIC_CLOCKS.map(now),
+            calendar: real(libc::CLOCK_REALTIME),
             processor: now(libc::CLOCK_PROCESS_CPUTIME_ID),
             system: timeval_nanoseconds(&usage.ru_stime) + EARLIER_SYSTEM.load(Relaxed),
         }
     }
 
     pub fn restore(&self) {
-        let behind = MONOTONIC_CLOCKS.iter().zip(self.monotonic).map(|(&id, then)| then - real(id));
-        MONOTONIC_OFFSET.store(behind.fold(0, i64::max), Relaxed);
+        let [plain, coarse, boot, raw] =
+            std::array::from_fn(|at| self.monotonic[at] - real(MONOTONIC_CLOCKS[at]));
+        // They move on by the time that has passed, however long this node has been up.
+        let passed = (real(libc::CLOCK_REALTIME) - self.calendar).max(0);
+        let offset = |behind: i64| {
+            let is_same_boot = behind <= 0 && (behind + passed).abs() < SECOND;
+            if is_same_boot { 0 } else { behind + passed }
+        };
+        MONOTONIC_OFFSET.store(offset(plain.max(coarse).max(boot)), Relaxed);
+        RAW_OFFSET.store(offset(raw), Relaxed);
         EARLIER_SYSTEM.store(self.system, Relaxed);
         EARLIER_USER.store(self.processor - self.system, Relaxed);
     }
@@ -128,7 +142,7 @@ impl Deadline {
         // Leaves a malformed time for the call to reject, and zero to disarm a timer.
         let is_time = (0..SECOND).contains(&self.wanted.tv_nsec) && nanoseconds(&self.wanted) > 0;
         self.real = if offset != 0 && is_time {
-            timespec_of((nanoseconds(&self.wanted) - offset).max(1))
+            timespec_of(nanoseconds(&self.wanted).saturating_sub(offset).max(1))
         } else {
             self.wanted
         };

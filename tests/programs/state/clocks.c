@@ -1,4 +1,4 @@
-// No clock runs backwards, though a new process has used no processor time.
+// No clock runs backwards or leaps ahead, though a new process has used no processor time.
 #include "state.h"
 
 #include <sys/resource.h>
@@ -41,11 +41,13 @@ int main(void) {
     while (used_seconds() < 0.3)
         for (volatile int spin = 0; spin < 100000; spin++) {
         }
+    double began = MPI_Wtime();
     UNTIL_RESTORED {
         read_clocks();
         usleep(1000);
     }
     read_clocks();
+    CHECK(MPI_Wtime() - began < 24 * 3600);
     // An absolute deadline must mean the same to the kernel as to the program.
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -31,8 +31,9 @@ use crate::{cannot, lock, system};
 
 /// A drain gets about a tenth of a core that a rank wants too: enough to finish.
 const DRAIN_NICENESS: i32 = 10;
-/// How long an agent that is ending goes on draining. What is left stays for a resume.
-const LAST_DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long an agent that is ending goes on draining: less than its controller waits for it.
+/// What is left stays for a resume.
+const LAST_DRAIN_LIMIT: Duration = Duration::from_secs(7);
 
 /// Stays empty in a job without a local directory.
 #[derive(Default)]
@@ -102,8 +103,7 @@ impl Storage {
             let (cancel, (done, wait)) = (self.cancel.clone(), mpsc::channel::<()>());
             let source = shelf.clone();
             thread::spawn(move || {
-                let mut names = source.names();
-                names.sort_by_key(|name| std::cmp::Reverse(name.epoch));
+                let names = source.names();
                 for name in
                     names.into_iter().filter(|name| name.awaits_drain(&source.job.directory))
                 {

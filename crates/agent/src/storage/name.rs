@@ -42,12 +42,20 @@ impl Name {
         Label { job, epoch: self.epoch, rank: self.rank }
     }
 
-    /// Whether the job has committed this very snapshot and lacks it in its directory. In doubt, yes.
+    /// Whether this is part of the newest committed epoch, and not yet in the job directory. In doubt,
+    /// it is.
     pub fn awaits_drain(self, job: &Path) -> bool {
         origin(job, self.epoch).map_or(true, |found| found == Some(self.origin))
-            && layout::manifest(job, self.epoch).try_exists().unwrap_or(true)
+            && newest_committed(job).is_none_or(|newest| newest == self.epoch)
             && !layout::image(job, self.epoch, self.rank).exists()
     }
+}
+
+/// `None` if that cannot be told.
+fn newest_committed(job: &Path) -> Option<Epoch> {
+    let entries = fs::read_dir(layout::checkpoints(job)).ok()?.flatten();
+    let epochs = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Some(epochs.filter(|&epoch| layout::manifest(job, epoch).exists()).max().unwrap_or(0))
 }
 
 fn link(job: &Path, epoch: Epoch) -> PathBuf {
