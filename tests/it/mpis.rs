@@ -1,11 +1,13 @@
 //! Each MPI from each language, the MPIs that need a substitute, and programs that are refused.
 
 use std::fs::{self, Permissions};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::{Flavor, Job, Launch, Mpi, Outcome, Site, program_source};
+use crate::harness::{Flavor, Job, Launch, Mpi, Outcome, PATIENCE, Site, program_source};
 
 /// What every `sum` program prints on two ranks.
 const TOTAL: &str = "total 6\n";
@@ -303,4 +305,38 @@ fn env_puts_the_provider_under_mpirun(mpi: &Mpi) {
     run("").success().prints(TOTAL);
     // With the provider taken away, nothing else carries the messages.
     assert!(!run("unset FI_PROVIDER_PATH").status.success());
+}
+
+/// The agent's PMIx port, from the listening sockets among its descriptors.
+fn pmix_port(job: &Job) -> Option<u16> {
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", job.agent().pid)).ok()?.flatten();
+    let held: Vec<_> = descriptors.filter_map(|it| fs::read_link(it.path()).ok()).collect();
+    fs::read_to_string("/proc/net/tcp").ok()?.lines().find_map(|line| {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let is_ours = words[3] == "0A" && held.contains(&format!("socket:[{}]", words[9]).into());
+        u16::from_str_radix(words[1].split_once(':').filter(|_| is_ours)?.1, 16).ok()
+    })
+}
+
+mod strays_at_the_pmix_port_are_turned_away {
+    on_each_mpi!(strays_at_the_pmix_port_are_turned_away: openmpi4 = OpenMpi4, openmpi5 = OpenMpi5);
+}
+fn strays_at_the_pmix_port_are_turned_away(mpi: &Mpi) {
+    // Rank 0 stays in `MPI_Init`, so the port is in use.
+    let script = "[ $PMI_RANK = 0 ] || until [ -e gate-start ]; do sleep 0.01; done; exec \"$0\"";
+    let launch = open_site().run("sh").args(["-c", script]).args([mpi.compile("mpis/sum.c")]);
+    let job = launch.start();
+    let port = job.wait_for("the PMIx server", || pmix_port(&job));
+    let strays = [&b""[..], b"\x01", &[0xff; 300]].map(|greeting| {
+        let mut stray = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+        stray.set_read_timeout(Some(PATIENCE)).unwrap();
+        let _ = stray.write_all(greeting);
+        stray
+    });
+    for mut stray in &strays {
+        let answer = stray.read(&mut [0]).map_err(|error| error.kind());
+        assert!(matches!(answer, Ok(0) | Err(ErrorKind::ConnectionReset)), "{answer:?}");
+    }
+    job.open("start");
+    assert_eq!(job.finish().success().prints(TOTAL).stderr.matches("PMIX").count(), 0);
 }

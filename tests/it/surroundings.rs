@@ -11,7 +11,7 @@ use belay_image::{DATA_START, Image, Label, PAGE_BYTES, Writer};
 use crate::harness::{Flavor, Job, Mpi, Site};
 use crate::state::restore_twice;
 
-const UP_FOR_A_YEAR: [&str; 5] = ["unshare", "--time", "--monotonic=31536000", "--boottime=31536000", "--fork"];
+const UP_FOR_A_YEAR: [&str; 4] = ["unshare", "--time", "--monotonic=31536000", "--fork"];
 
 /// Stops the job, lets `change` alter its surroundings, and sees it through more restores.
 fn resume_after(job: Job, change: impl FnOnce(&Site)) {
@@ -24,7 +24,7 @@ fn resume_after(job: Job, change: impl FnOnce(&Site)) {
 }
 
 /// Whether this user may run commands under `wrapper`.
-fn permitted(site: &Site, wrapper: &[&str]) -> bool {
+pub fn permitted(site: &Site, wrapper: &[&str]) -> bool {
     let outcome = site.output(Command::new(wrapper[0]).args(&wrapper[1..]).arg("true"));
     if !outcome.status.success() {
         eprintln!("skipped: this user cannot make the namespace: {}", outcome.stderr);

@@ -13,17 +13,15 @@ use crate::x86_64::syscall;
 
 pub const SECOND: i64 = 1_000_000_000;
 
-/// All but the last share an offset, since a timer does not say which of them it runs by.
 const MONOTONIC_CLOCKS: [clockid_t; 4] = [
     libc::CLOCK_MONOTONIC,
+    libc::CLOCK_MONOTONIC_RAW,
     libc::CLOCK_MONOTONIC_COARSE,
     libc::CLOCK_BOOTTIME,
-    libc::CLOCK_MONOTONIC_RAW,
 ];
 
-static MONOTONIC_OFFSET: AtomicI64 = AtomicI64::new(0);
-/// That clock drifts from the others, by minutes on a node that has long been up.
-static RAW_OFFSET: AtomicI64 = AtomicI64::new(0);
+/// One for each, since they drift apart by minutes on a node that has long been up.
+static MONOTONIC_OFFSETS: [AtomicI64; 4] = [const { AtomicI64::new(0) }; 4];
 static EARLIER_USER: AtomicI64 = AtomicI64::new(0);
 static EARLIER_SYSTEM: AtomicI64 = AtomicI64::new(0);
 
@@ -44,9 +42,10 @@ pub fn offset(clock: clockid_t) -> i64 {
     match clock {
         libc::CLOCK_PROCESS_CPUTIME_ID => earlier_processor_time().iter().sum(),
         libc::CLOCK_THREAD_CPUTIME_ID => thread::local().earlier_nanoseconds.load(Relaxed),
-        libc::CLOCK_MONOTONIC_RAW => RAW_OFFSET.load(Relaxed),
-        _ if MONOTONIC_CLOCKS.contains(&clock) => MONOTONIC_OFFSET.load(Relaxed),
-        _ => 0,
+        _ => {
+            let index = MONOTONIC_CLOCKS.iter().position(|&one| one == clock);
+            index.map_or(0, |index| MONOTONIC_OFFSETS[index].load(Relaxed))
+        }
     }
 }
 
@@ -105,16 +104,13 @@ impl Readings {
     }
 
     pub fn restore(&self) {
-        let [plain, coarse, boot, raw] =
-            std::array::from_fn(|at| self.monotonic[at] - real(MONOTONIC_CLOCKS[at]));
         // They move on by the time that has passed, however long this node has been up.
         let passed = (real(libc::CLOCK_REALTIME) - self.calendar).max(0);
-        let offset = |behind: i64| {
+        for (index, offset) in MONOTONIC_OFFSETS.iter().enumerate() {
+            let behind = self.monotonic[index] - real(MONOTONIC_CLOCKS[index]);
             let is_same_boot = behind <= 0 && (behind + passed).abs() < SECOND;
-            if is_same_boot { 0 } else { behind + passed }
-        };
-        MONOTONIC_OFFSET.store(offset(plain.max(coarse).max(boot)), Relaxed);
-        RAW_OFFSET.store(offset(raw), Relaxed);
+            offset.store(if is_same_boot { 0 } else { behind + passed }, Relaxed);
+        }
         EARLIER_SYSTEM.store(self.system, Relaxed);
         EARLIER_USER.store(self.processor - self.system, Relaxed);
     }
