@@ -115,6 +115,17 @@ fn processor_that_lacks_what_a_rank_started_with() {
     restore_twice(site.resume(&[]));
 }
 
+#[test]
+fn mapped_data_file_that_was_copied_again() {
+    let job = Site::new().run(need!(Flavor::OpenMpi4).compile("state/private_map.c")).start();
+    resume_after(job, |site| {
+        for entry in fs::read_dir(site.path("")).unwrap() {
+            let file = fs::File::open(entry.unwrap().path()).unwrap();
+            file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+    });
+}
+
 /// The bytes that a rank maps of its staging area.
 fn staging_bytes(job: &Job, rank: u32) -> u64 {
     let maps = fs::read_to_string(format!("/proc/{}/maps", job.rank_process(rank).unwrap().pid));

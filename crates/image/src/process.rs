@@ -105,7 +105,7 @@ pub struct Stamp {
     pub bytes: u64,
     /// Seconds and nanoseconds.
     pub modified: (i64, i64),
-    /// Of the whole file, if it holds code or is the system's.
+    /// Of the whole file, unless it is large and holds no code.
     pub checksum: Option<u64>,
 }
 

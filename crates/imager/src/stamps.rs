@@ -5,11 +5,13 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use belay_image::process::{Backing, Process, Stamp};
 use xxhash_rust::xxh3::Xxh3;
+
+/// A larger file that holds no code is known by its size and time alone.
+const MAX_DATA_BYTES: u64 = 256 << 20;
 
 pub(crate) fn of(file: &Metadata) -> Stamp {
     Stamp { bytes: file.len(), modified: (file.mtime(), file.mtime_nsec()), checksum: None }
@@ -21,8 +23,8 @@ fn checksum(file: File) -> io::Result<u64> {
     Ok(hasher.digest())
 }
 
-/// The same size and time will do. Code and the system's files may have another time, having been
-/// installed again or on each node.
+/// The same size and time will do, and so will the same contents: the file may have been copied
+/// again, or be one that each node makes for itself, such as glibc's archive of locales.
 pub fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
     let found = of(&fs::metadata(path)?);
     Ok(found.bytes == saved.bytes
@@ -30,14 +32,7 @@ pub fn matches(path: &OsStr, saved: Stamp) -> io::Result<bool> {
             || saved.checksum.is_some() && saved.checksum == Some(checksum(File::open(path)?)?)))
 }
 
-/// Each node makes some of these for itself, such as glibc's archive of locales.
-fn is_installed(path: &OsStr) -> bool {
-    ["/usr/lib", "/usr/lib64", "/etc"]
-        .iter()
-        .any(|directory| Path::new(path).starts_with(directory))
-}
-
-/// The checksums of programs, libraries and the system's files, each worked out once.
+/// The checksums of mapped files, each worked out once.
 #[derive(Default)]
 pub struct Checksums(Mutex<HashMap<(u64, Stamp), u64>>);
 
@@ -47,8 +42,8 @@ impl Checksums {
         for mapping in &process.mappings {
             if let Backing::File { index, .. } = mapping.backing
                 && let file = &mut process.files[index]
-                && (mapping.protection & libc::PROT_EXEC != 0 || is_installed(&file.path))
                 && let Some(stamp) = file.stamp.as_mut().filter(|stamp| stamp.checksum.is_none())
+                && (mapping.protection & libc::PROT_EXEC != 0 || stamp.bytes <= MAX_DATA_BYTES)
             {
                 stamp.checksum = self.find(&file.path, *stamp);
             }
