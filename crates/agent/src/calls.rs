@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use belay_control::node::{Event, Job, MpiUse, Secret};
 use belay_control::rank::{Call, Launcher, Reply, Request};
-use belay_control::{Problem, Rank, layout, packet};
+use belay_control::{Problem, Rank, packet};
 use belay_image::process::Role;
 use belay_imager::proc::Proc;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -155,8 +155,8 @@ impl Node<'_> {
         };
         match request {
             Request::Journal => {
-                let directory = layout::journal(&self.job.directory);
-                caller.answer(&Reply::Journal { directory }, &[]);
+                let state = self.journal.state().into();
+                caller.answer(&Reply::Journal { state }, &[]);
             }
             Request::Join(launcher) => self.join(rank, launcher, caller),
             Request::Initialised => {

@@ -17,7 +17,6 @@ use belay_imager::stamps::Checksums;
 use belay_imager::{Staging, processor};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::assumptions::check_assumptions;
 use crate::calls::Caller;
 use crate::node::Node;
 use crate::staging::{StagingAreas, own_bytes};
@@ -243,12 +242,8 @@ impl Node<'_> {
 
     pub fn cut(&mut self, epoch: Epoch) {
         let Some(current) = self.checkpoints.current(epoch) else { return };
-        match check_assumptions(&current.assumptions) {
-            Ok(()) => self.cut_files(epoch),
-            Err(Refusal { problem, passing }) => {
-                self.tell(Event::NotSaved { rank: None, epoch, problem, passing });
-            }
-        }
+        let assumptions = std::mem::take(&mut current.assumptions);
+        self.cut_files(epoch, assumptions);
     }
 
     pub fn abandon(&mut self, epoch: Epoch) {

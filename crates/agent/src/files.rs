@@ -1,23 +1,82 @@
-//! The job's files: the agent's use of the journal.
+//! The job's files: takes the journal through its cuts and rollbacks, in step with other nodes.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use belay_control::node::Event;
-use belay_control::{Epoch, Problem};
+use belay_control::node::{Event, Job};
+use belay_control::{Epoch, NodeId, Problem, Rank};
+use belay_imager::capture::{Assumptions, Refusal};
+use belay_journal::{Journal, Kept, Places, Restart, Station};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use crate::assumptions::{CommonClaim, check_assumptions, check_common_claims, common_claims};
 use crate::cannot;
 use crate::node::Node;
 
+/// What a node says at the cut: its claims, or why the epoch fails and whether that may pass.
+type Verdict = Result<Vec<CommonClaim>, (Problem, bool)>;
+
+pub fn open_journal(job: &Job) -> Result<Journal, Problem> {
+    let working_directory = Path::new(&job.working_directory);
+    let places = Places { job: &job.directory, working_directory, local_images: None };
+    Journal::open(places, job.ranks).map_err(cannot("open the journal"))
+}
+
 impl Node<'_> {
     /// Returns the files to `epoch`, then goes on with `next` unless the launch has been called off.
+    /// Every seated node calls it, and none goes on before all have.
     pub fn after_rollback(
         &mut self,
         epoch: Epoch,
         next: impl FnOnce(&mut Node<'_>) + Send + 'static,
     ) {
+        let Some(station) = self.station().map(Arc::new) else { return };
+        let own = Arc::clone(&station);
+        let withdraw = move |journal: &Journal| {
+            journal.withdraw(epoch, &own).map(|(presence, kept)| (Some(presence), kept))
+        };
+        self.rollback_step("withdrawn", epoch, withdraw, move |node, all| {
+            let restore = move |journal: &Journal| journal.restore(epoch, &station, &all);
+            node.rollback_step("restored", epoch, restore, move |node, restart: Vec<Restart>| {
+                let journal = node.journal.clone();
+                node.work(
+                    move || journal.resume(epoch, &restart[0]),
+                    |node, ()| {
+                        if node.incarnation.is_some() {
+                            next(node);
+                        }
+                    },
+                );
+            });
+        });
+    }
+
+    fn station(&self) -> Option<Station> {
+        let seating = &self.incarnation.as_ref()?.seating;
+        let seat = seating.of_node(self.id)?;
+        Some(Station {
+            host: seat.host.clone(),
+            has_peers: seating.seats.len() > 1,
+            follows: seating.seats[0].node != self.id,
+            may_move: self.job.may_move,
+            pinned: self.job.own_output.clone(),
+        })
+    }
+
+    /// Takes `step` on a thread, and goes on with what all nodes' steps have given.
+    fn rollback_step<T: Serialize + DeserializeOwned + Send + 'static>(
+        &mut self,
+        topic: &'static str,
+        epoch: Epoch,
+        step: impl FnOnce(&Journal) -> belay_journal::Result<(Option<T>, Vec<Kept>)> + Send + 'static,
+        next: impl FnOnce(&mut Node<'_>, Vec<T>) + Send + 'static,
+    ) {
         let journal = self.journal.clone();
-        self.work(move || journal.roll_back(epoch), move |node, outcome| {
-            for kept in outcome.iter().flatten() {
+        self.work(move || step(&journal), move |node, outcome| {
+            for kept in outcome.iter().flat_map(|(_, kept)| kept) {
                 let (original, copy) = (kept.original.display(), kept.copy.display());
                 node.tell(Event::Notice(Problem::new(format!(
                     "something other than the job changed {original}; before rolling it back, Belay kept a copy in {copy}"
@@ -25,28 +84,50 @@ impl Node<'_> {
             }
             match outcome {
                 _ if node.incarnation.is_none() => {}
-                Ok(_) => next(node),
+                Ok((part, _)) => node.share(format!("files {topic}"), part, |node, parts| {
+                    next(node, parts.into_iter().filter_map(|(_, part)| part).collect());
+                }),
                 Err(error) => node.unusable(epoch, cannot("roll the files back")(error), false),
             }
         });
     }
 
     /// Makes the files as they are now those of `epoch`, and answers the supervisor.
-    pub fn cut_files(&mut self, epoch: Epoch) {
-        let fail = move |node: &mut Node<'_>, error| {
-            let problem = cannot("save the job's files")(error);
-            node.tell(Event::NotSaved { rank: None, epoch, problem, passing: false });
+    pub fn cut_files(&mut self, epoch: Epoch, ranks: BTreeMap<Rank, Assumptions>) {
+        let has_peers = self.station().is_some_and(|station| station.has_peers);
+        let journal = self.journal.clone();
+        let begin = move || -> Verdict {
+            journal.begin_cut(epoch).map_err(|error| (cannot_save(error), false))?;
+            let named = ranks.values().flat_map(|assumptions| &assumptions.named);
+            journal.refresh(named.map(|(path, _)| path.as_path()));
+            check_assumptions(&ranks).map_err(|Refusal { problem, passing }| (problem, passing))?;
+            Ok(common_claims(&ranks, |path| !has_peers || journal.is_local(path)))
         };
-        match self.journal.cut(epoch) {
-            Err(error) => fail(self, error),
-            Ok(unsynced) => self.work(
-                move || unsynced.sync(),
-                move |node, outcome| match outcome {
-                    Ok(()) => node.tell(Event::FilesSaved { epoch }),
-                    Err(error) => fail(node, error),
-                },
-            ),
+        self.work(begin, move |node, verdict| {
+            node.share("files cut".into(), verdict, move |node, all| node.finish_cut(epoch, all));
+        });
+    }
+
+    fn finish_cut(&mut self, epoch: Epoch, verdicts: Vec<(NodeId, Verdict)>) {
+        let fail = move |node: &mut Node<'_>, (problem, passing)| {
+            node.tell(Event::NotSaved { rank: None, epoch, problem, passing });
+        };
+        let verdicts = verdicts.into_iter().map(|(_, verdict)| verdict);
+        let agreed = verdicts.collect::<Result<Vec<_>, _>>().and_then(|claims| {
+            check_common_claims(claims.into_iter().flatten().collect())
+                .map_err(|Refusal { problem, passing }| (problem, passing))
+        });
+        if let Err(refusal) = agreed {
+            return fail(self, refusal);
         }
+        let unsynced = self.journal.finish_cut(epoch);
+        self.work(
+            move || unsynced.sync(),
+            move |node, outcome| match outcome {
+                Ok(()) => node.tell(Event::FilesSaved { epoch }),
+                Err(error) => fail(node, (cannot_save(error), false)),
+            },
+        );
     }
 
     pub fn forget_files(&mut self, before: Epoch) {
@@ -61,5 +142,15 @@ impl Node<'_> {
         );
     }
 
-    pub fn extend_lease(&mut self, _until: Duration) {}
+    pub fn extend_lease(&mut self, until: Duration) {
+        self.journal.extend_lease(until);
+        if self.journal.has_turn() {
+            let journal = self.journal.clone();
+            self.work(move || journal.tidy(), |_, ()| {});
+        }
+    }
+}
+
+fn cannot_save(error: belay_journal::Error) -> Problem {
+    cannot("save the job's files")(error)
 }

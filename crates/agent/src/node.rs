@@ -106,9 +106,7 @@ impl<'a> Node<'a> {
         let directory = &job.directory;
         let scratch = layout::scratch(directory);
         fs::create_dir_all(&scratch).map_err(cannot("write to the job directory"))?;
-        let (journal, kept) = (layout::journal(directory), layout::kept(directory));
-        let journal = Journal::open(&journal, &kept, directory, job.ranks)
-            .map_err(cannot("open the journal"))?;
+        let journal = crate::files::open_journal(&job)?;
         let aborts = mailbox.clone();
         let on_abort =
             Box::new(move |rank, code| aborts.post(move |node| node.aborted(rank, code)));

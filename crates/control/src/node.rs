@@ -40,6 +40,10 @@ pub struct Job {
     pub environment: Vec<(OsString, OsString)>,
     /// Whether each rank gets its own share of the cores.
     pub bind: bool,
+    /// Whether ranks may come to run on other machines, so that their local files must travel.
+    pub may_move: bool,
+    /// The files that the supervisor's own output goes to.
+    pub own_output: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

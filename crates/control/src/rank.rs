@@ -78,7 +78,7 @@ pub enum Reply {
     Done,
     /// It keeps its place, for [`BorrowedReply`].
     Journal {
-        directory: PathBuf,
+        state: PathBuf,
     },
     /// [`crate::parked::TakeoverStep`]s follow.
     TakeOver,
@@ -93,7 +93,7 @@ pub enum Reply {
 #[derive(Debug, Deserialize)]
 pub enum BorrowedReply<'a> {
     Done,
-    Journal { directory: &'a [u8] },
+    Journal { state: &'a [u8] },
 }
 
 /// Where a rank stands in one incarnation of its job.

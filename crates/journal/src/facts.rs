@@ -43,6 +43,12 @@ impl<'a> Target<'a> {
         Facts::read(self.descriptor, self.path, self.flags() | AtFlags::STATX_DONT_SYNC)
     }
 
+    /// Asks the file's server, if it has one. That also ends what this node has cached of the
+    /// file's content, or of a directory's names, if another node has changed them.
+    pub(crate) fn fresh_facts(self) -> Result<Facts> {
+        Facts::read(self.descriptor, self.path, self.flags() | AtFlags::STATX_FORCE_SYNC)
+    }
+
     fn flags(self) -> AtFlags {
         AtFlags::EMPTY_PATH | if self.follow { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW }
     }
@@ -51,8 +57,10 @@ impl<'a> Target<'a> {
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Facts {
-    /// A hash of device, inode number and, since those numbers are reused, time of birth. Not zero.
+    /// A hash of the inode number and, since those are reused, the time of birth. Not zero.
     pub identity: u64,
+    /// Means nothing on another node.
+    pub device: u64,
     pub size: u64,
     pub modified_ns: i64,
     pub changed_s: i64,
@@ -69,18 +77,23 @@ impl Facts {
         }
     }
 
+    /// See [`Target::fresh_facts`].
+    pub fn refresh(path: impl Arg + Copy) {
+        let _ = Self::read(CWD, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC);
+    }
+
     fn read(directory: BorrowedFd<'_>, path: impl Arg + Copy, flags: AtFlags) -> Result<Self> {
-        let identity = |parts: [u64; 3]| xxh3_64(parts.as_bytes()).max(1);
+        let identity = |parts: [u64; 2]| xxh3_64(parts.as_bytes()).max(1);
         let time_ns = |s: i64, ns: i64| s.saturating_mul(NANOSECONDS).saturating_add(ns);
         match fs::statx(directory, path, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME) {
             Ok(status) => {
-                let device = fs::makedev(status.stx_dev_major, status.stx_dev_minor);
                 let born = match status.stx_mask & StatxFlags::BTIME.bits() {
                     0 => 0,
                     _ => time_ns(status.stx_btime.tv_sec, status.stx_btime.tv_nsec.into()),
                 };
                 Ok(Self {
-                    identity: identity([device, status.stx_ino, born.cast_unsigned()]),
+                    identity: identity([status.stx_ino, born.cast_unsigned()]),
+                    device: fs::makedev(status.stx_dev_major, status.stx_dev_minor),
                     size: status.stx_size,
                     modified_ns: time_ns(status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec.into()),
                     changed_s: status.stx_ctime.tv_sec,
@@ -90,9 +103,11 @@ impl Facts {
             }
             // Some containers filter `statx` out.
             Err(Errno::NOSYS) => {
-                let status = fs::statat(directory, path, flags - AtFlags::STATX_DONT_SYNC)?;
+                let caching = AtFlags::STATX_DONT_SYNC | AtFlags::STATX_FORCE_SYNC;
+                let status = fs::statat(directory, path, flags - caching)?;
                 Ok(Self {
-                    identity: identity([status.st_dev, status.st_ino, 0]),
+                    identity: identity([status.st_ino, 0]),
+                    device: status.st_dev,
                     size: status.st_size.cast_unsigned(),
                     modified_ns: time_ns(status.st_mtime, status.st_mtime_nsec.cast_signed()),
                     changed_s: status.st_ctime,
@@ -102,6 +117,11 @@ impl Facts {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Tells apart the files that one node sees.
+    pub fn key(&self) -> (u64, u64) {
+        (self.identity, self.device)
     }
 
     pub fn kind(&self) -> FileType {
@@ -142,16 +162,23 @@ pub(crate) enum Medium {
 }
 
 impl Medium {
+    pub fn at(path: &Path) -> Self {
+        Self::of(fs::statfs(path))
+    }
+
     pub fn of(status: Result<fs::StatFs>) -> Self {
         const ZFS_MAGIC: fs::FsWord = 0x2fc1_2fc1;
+        const RAMFS_MAGIC: fs::FsWord = 0x8584_58f6;
+        const BCACHEFS_MAGIC: fs::FsWord = 0xca45_1a4e;
         match status.map(|status| status.f_type) {
-            Ok(libc::TMPFS_MAGIC) => Self::Memory,
+            Ok(libc::TMPFS_MAGIC | RAMFS_MAGIC) => Self::Memory,
             Ok(
                 libc::EXT4_SUPER_MAGIC
                 | libc::XFS_SUPER_MAGIC
                 | libc::BTRFS_SUPER_MAGIC
                 | libc::F2FS_SUPER_MAGIC
                 | libc::OVERLAYFS_SUPER_MAGIC
+                | BCACHEFS_MAGIC
                 | ZFS_MAGIC,
             ) => Self::Local,
             _ => Self::Remote,

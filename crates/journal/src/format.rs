@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use belay_control::Epoch;
+use belay_control::{Epoch, Rank};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
@@ -19,6 +19,9 @@ pub const HEADER_BYTES: usize = size_of::<Header>();
 pub const MAX_HEAD_BYTES: usize = HEADER_BYTES + 2 * PATH_BYTES;
 /// The most data in one record.
 pub const MAX_DATA_BYTES: usize = 256 << 10;
+
+/// Names an agent and its processes. It is random, since nodes' numbers change at a resume.
+pub type Author = u32;
 
 /// The name of a file in the journal's directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,6 +117,8 @@ pub struct Header {
     pub held: u64,
     pub other: u64,
     pub facts: Facts,
+    pub author: Author,
+    pub rank: Rank,
     pub data_bytes: u32,
     path_bytes: [u16; 2],
 }
@@ -133,6 +138,8 @@ impl Header {
             held: 0,
             other: 0,
             facts,
+            author: 0,
+            rank: 0,
             data_bytes: 0,
             path_bytes: [0; 2],
         }

@@ -1,68 +1,115 @@
-//! The agent's side of the journal.
+//! An agent's side of the journal.
 
-use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use belay_control::{Epoch, Rank, layout};
-use rustix::fs::{FallocateFlags, fallocate, statfs};
-use rustix::io::Errno;
-use rustix::rand::{GetRandomFlags, getrandom};
-use zerocopy::{FromZeros, IntoBytes};
 
 use crate::error::{At, Error, Result};
-use crate::facts::Medium;
-use crate::format::{Member, PREAMBLE_BYTES, VERSION};
-use crate::lock::Guard;
-use crate::path::PathBuffer;
+use crate::facts::{Facts, Medium};
+use crate::format::PREAMBLE_BYTES;
+use crate::locality::Scope;
 use crate::segment::Store;
-use crate::shared::{STATE_FILE, STATE_MAGIC, Shared};
-use crate::sync::{Backlog, Unsynced};
-use crate::system::{self, SharedPages};
-use crate::undo::{self, Kept};
+use crate::shared::{Shared, Stage};
+use crate::sync::Backlog;
+use crate::system::{self, LeaseClock, SharedPages};
+use crate::{record, states};
 
 /// How long the agent waits for a process that is saving a file.
 const LOCK_TIMEOUT_S: i64 = 60;
 
+/// The directories of a job.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    pub job: &'a Path,
+    pub working_directory: &'a Path,
+    /// Belay's own directory on each node, which is never rolled back.
+    pub local_images: Option<&'a Path>,
+}
+
 pub struct Journal {
-    core: Arc<Core>,
-    kept: PathBuf,
-    ranks: u32,
+    pub(crate) core: Arc<Core>,
 }
 
 pub(crate) struct Core {
-    pub store: Store,
+    pub common: Store,
+    pub kept: PathBuf,
+    pub working_directory: PathBuf,
+    pub state: PathBuf,
     pub shared: SharedPages<Shared>,
-    pub backlog: Mutex<Backlog>,
+    /// Whether the journal is on a network file system, of which each node caches parts.
+    pub is_remote: bool,
+    ranks: u32,
+    clock: LeaseClock,
+    books: Mutex<Books>,
+}
+
+/// What only the agent needs to remember.
+#[derive(Default)]
+pub(crate) struct Books {
+    /// Where the records about this node's own files go, if it has any.
+    pub local: Option<Store>,
+    /// Whether this agent looks after the common segments.
+    pub leads: bool,
+    /// The epoch of each scope's newest segment.
+    pub newest: [Epoch; 2],
+    pub backlogs: [Backlog; 2],
+    /// What another node is about to roll back.
+    pub stale: BTreeSet<PathBuf>,
+}
+
+/// Keeps the agent from changing anything while its node has no lease.
+#[derive(Clone, Copy)]
+pub(crate) struct Fence<'a>(&'a Core);
+
+impl Fence<'_> {
+    pub fn wait(self) {
+        self.0.shared.await_lease(self.0.clock);
+    }
 }
 
 impl Journal {
-    /// Creates the journal, or opens one that no process is attached to any more.
-    pub fn open(directory: &Path, kept: &Path, job_directory: &Path, ranks: u32) -> Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(directory).at(directory)?;
-        let store = Store { directory: resolve(directory)?, job: resolve(job_directory)? };
-        let kept = resolve(kept)?;
-        let shared = map_state(&store.directory.join(STATE_FILE))?;
-        shared.lock.reset();
+    /// Joins the job's journal. Processes may change files once this has been through a rollback.
+    pub fn open(places: Places<'_>, ranks: u32) -> Result<Self> {
+        let (directory, job) = (resolve(&layout::journal(places.job))?, resolve(places.job)?);
+        make_directory(&directory)?;
+        let kept = resolve(&layout::kept(&job))?;
+        let (state, shared) = states::create(&directory)?;
+        let medium = Medium::at(&directory);
         shared.agent.store(std::process::id(), SeqCst);
-        shared.volatile.store((Medium::of(statfs(directory)) == Medium::Memory).into(), SeqCst);
-        shared.directory.set(store.directory.as_os_str().as_bytes());
-        shared.job.set(store.job.as_os_str().as_bytes());
-        let ours = [&layout::checkpoints(&store.job), &layout::scratch(&store.job), &kept];
+        shared.paused.store(1, SeqCst);
+        shared.set_lease(u64::MAX);
+        shared.volatile.store((medium == Medium::Memory).into(), SeqCst);
+        shared.stream(Scope::Common).directory.set(directory.as_os_str().as_bytes());
+        shared.job.set(job.as_os_str().as_bytes());
+        let ours = [layout::checkpoints(&job), layout::scratch(&job), kept.clone()];
+        let ours = ours.iter().map(PathBuf::as_path).chain(places.local_images);
         for (slot, path) in shared.excluded.iter().zip(ours) {
             slot.set(resolve(path)?.as_os_str().as_bytes());
         }
-        let core = Arc::new(Core { store, shared, backlog: Mutex::default() });
-        let journal = Self { core, kept, ranks };
-        journal.continue_newest_segment()?;
-        journal.release();
-        Ok(journal)
+        let core = Core {
+            common: Store { scope: Scope::Common, directory, job },
+            kept,
+            working_directory: places.working_directory.into(),
+            state,
+            shared,
+            is_remote: medium == Medium::Remote,
+            ranks,
+            clock: LeaseClock::new(),
+            books: Mutex::default(),
+        };
+        Ok(Self { core: Arc::new(core) })
+    }
+
+    /// What this agent's processes attach to.
+    pub fn state(&self) -> &Path {
+        &self.core.state
     }
 
     /// From now on, changes to files by the processes of `rank` wait.
@@ -72,102 +119,118 @@ impl Journal {
 
     /// Ends all holds.
     pub fn release(&self) {
-        self.core.shared.release(self.ranks);
+        self.core.shared.release(self.core.ranks);
     }
 
-    /// Makes the present state of the files that of `epoch`, and ends all holds even if it fails.
-    pub fn cut(&self, epoch: Epoch) -> Result<Unsynced> {
-        let Core { store, shared, .. } = &*self.core;
-        let cut = self.lock().and_then(|_lock| {
-            let previous = shared.epoch.load(SeqCst);
-            if epoch <= previous {
-                return Err(Error::Reused { path: store.directory.clone(), epoch });
-            }
-            if let Some(start) = shared.intent.abandoned(&mut PathBuffer::new_zeroed())
-                && start < shared.length.load(SeqCst)
-            {
-                let path = store.path(Member::Segment(previous));
-                File::options().write(true).open(&path).and_then(|f| f.set_len(start)).at(&path)?;
-                shared.length.store(start, SeqCst);
-                shared.durable.fetch_min(start, SeqCst);
-            }
-            store.start_segment(epoch, previous)?;
-            self.write_to(epoch, PREAMBLE_BYTES)
-        });
-        self.release();
-        cut.map(|()| Unsynced::new(Arc::clone(&self.core), epoch))
+    /// After this time of [`belay_control::lease::now`], changes to files wait for another lease.
+    pub fn extend_lease(&self, until: Duration) {
+        self.core.shared.set_lease(until.as_nanos().try_into().unwrap_or(u64::MAX));
     }
 
-    /// Returns every file to its state at the cut of `epoch`, and forgets later cuts.
-    ///
-    /// If it is interrupted or fails, it can be called again. A journal that is damaged or
-    /// incomplete is refused before any file is touched.
-    pub fn roll_back(&self, epoch: Epoch) -> Result<Vec<Kept>> {
-        let Core { store, shared, backlog } = &*self.core;
-        let _lock = self.lock()?;
-        self.release();
-        if !shared.is_complete_since(epoch) {
-            let path = store.job.join(OsString::from_vec(shared.failed_path.bytes().collect()));
-            let cause = io::Error::from_raw_os_error(shared.failure.load(SeqCst));
-            return Err(Error::Incomplete { path, epoch, cause });
+    /// Whether other nodes may be waiting for this one, so that [`Self::tidy`] is worth a call.
+    pub fn has_turn(&self) -> bool {
+        !self.core.shared.turn.is_idle()
+    }
+
+    /// Gives back the turn of a process that was killed.
+    pub fn tidy(&self) {
+        if let Some(lock) = self.core.shared.lock.acquire(0) {
+            let _ = record::tidy(&self.core.shared, lock);
         }
-        let plan = undo::Plan::read(store, epoch)?;
-        Backlog::lock(backlog).rewind(epoch);
-        let kept = plan.carry_out(store, &shared.table, &self.kept);
-        let continued = self.continue_newest_segment();
-        kept.and_then(|kept| continued.map(|()| kept))
+    }
+
+    /// Whether `path` names another file on other nodes.
+    pub fn is_local(&self, path: &Path) -> bool {
+        self.core.shared.locality.scope_of(path) == Scope::Local
+    }
+
+    /// Ends what this node has cached about `paths` and other nodes have changed.
+    pub fn refresh<'a>(&self, paths: impl Iterator<Item = &'a Path>) {
+        if self.core.is_remote && self.core.shared.turn.is_needed() {
+            let paths: BTreeSet<_> = paths.flat_map(Path::ancestors).collect();
+            paths.into_iter().for_each(Facts::refresh);
+        }
     }
 
     /// Drops what is only needed to return to epochs before `before`.
     pub fn forget(&self, before: Epoch) -> Result<()> {
-        let Core { store, shared, .. } = &*self.core;
-        let before = before.min(shared.epoch.load(SeqCst));
-        let mut old = store.members()?.into_iter().filter(|member| member.epoch() < before);
-        old.try_for_each(|member| store.remove(member))
-    }
-
-    /// The disk space that the journal takes.
-    pub fn bytes(&self) -> u64 {
-        let entries = fs::read_dir(&self.core.store.directory).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.metadata().ok()).map(|file| file.blocks() * 512).sum()
-    }
-
-    fn lock(&self) -> Result<Guard<'_>> {
-        let lock = self.core.shared.lock.acquire(system::now_s() + LOCK_TIMEOUT_S);
-        lock.ok_or_else(|| Error::Busy { path: self.core.store.directory.clone() })
-    }
-
-    fn continue_newest_segment(&self) -> Result<()> {
-        let store = &self.core.store;
-        let epochs = store.epochs()?;
-        let mut newest_first = epochs.iter().rev().copied();
-        let newest = newest_first.next();
-        let segment = newest.map(|epoch| store.read(epoch)).transpose()?;
-        let epoch = newest.unwrap_or(0);
-        match segment.filter(|segment| segment.previous.is_some()) {
-            Some(segment) => self.write_to(epoch, segment.length()),
-            None => {
-                store.start_segment(epoch, newest_first.next().unwrap_or(0))?;
-                self.write_to(epoch, PREAMBLE_BYTES)
+        let core = &self.core;
+        let before = before.min(core.shared.epoch.load(SeqCst));
+        for store in core.own_stores() {
+            for member in store.members()?.into_iter().filter(|member| member.epoch() < before) {
+                core.fence().wait();
+                store.remove(member)?;
             }
         }
-    }
-
-    /// Sends further records to a segment, and has every file saved anew.
-    fn write_to(&self, epoch: Epoch, length: u64) -> Result<()> {
-        let Core { store, shared, .. } = &*self.core;
-        // A counter could repeat: a crash may lose its page and keep the table's.
-        let mut generation = 0_u64;
-        getrandom(generation.as_mut_bytes(), GetRandomFlags::empty())
-            .at(&store.path(Member::Segment(epoch)))?;
-        shared.intent.clear();
-        shared.epoch.store(epoch, SeqCst);
-        shared.length.store(length, SeqCst);
-        shared.durable.store(0, SeqCst);
-        shared.listed.store(0, SeqCst);
-        shared.generation.store(generation.max(1), SeqCst);
         Ok(())
     }
+
+    /// The disk space that the common part of the journal takes.
+    pub fn bytes(&self) -> u64 {
+        let entries = fs::read_dir(&self.core.common.directory).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.metadata().ok()).map(|file| file.blocks() * 512).sum()
+    }
+}
+
+impl Core {
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn fence(&self) -> Fence<'_> {
+        Fence(self)
+    }
+
+    /// The stores that this node's processes write to.
+    pub fn stores(&self) -> Vec<Store> {
+        [self.common.clone()].into_iter().chain(self.books().local.clone()).collect()
+    }
+
+    /// The stores in which this agent starts and removes segments.
+    pub fn own_stores(&self) -> Vec<Store> {
+        let leads = self.books().leads;
+        self.stores().into_iter().filter(|store| leads || store.scope == Scope::Local).collect()
+    }
+
+    /// Holds every process, and waits for the one that may be writing a record.
+    pub fn pause(&self) -> Result<()> {
+        let Self { shared, common, .. } = self;
+        shared.paused.store(1, SeqCst);
+        let lock = loop {
+            self.fence().wait();
+            match shared.lock.acquire(system::now_s() + LOCK_TIMEOUT_S) {
+                Some(lock) => break lock,
+                None if !shared.has_lease(self.clock) => {}
+                None => return Err(Error::Busy { path: common.directory.clone() }),
+            }
+        };
+        record::tidy(shared, lock).at(&common.directory)
+    }
+
+    /// Sends further records to the empty segments of `epoch`, and has every file saved anew.
+    pub fn write_to(&self, epoch: Epoch) {
+        let shared = &self.shared;
+        shared.epoch.store(epoch, SeqCst);
+        for stream in &shared.streams {
+            stream.length.store(PREAMBLE_BYTES, SeqCst);
+            stream.durable.store(0, SeqCst);
+            stream.listed.store(0, SeqCst);
+        }
+        shared.generation.fetch_add(1, SeqCst);
+    }
+}
+
+impl Drop for Core {
+    /// The agent has killed its processes by now.
+    fn drop(&mut self) {
+        if self.shared.is_at(Stage::Running) && self.shared.has_lease(self.clock) {
+            self.shared.enter(Stage::Closed);
+        }
+    }
+}
+
+pub(crate) fn make_directory(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).at(path)
 }
 
 /// An absolute path free of symbolic links, whose end need not exist yet.
@@ -177,30 +240,4 @@ fn resolve(path: &Path) -> Result<PathBuf> {
         (Err(_), Some(parent), Some(name)) => Ok(resolve(parent)?.join(name)),
         (resolved, ..) => resolved.at(&path),
     }
-}
-
-fn map_state(path: &Path) -> Result<SharedPages<Shared>> {
-    let bytes = size_of::<Shared>() as u64;
-    let mut options = File::options();
-    let mut file = options.read(true).write(true).create(true).mode(0o600).open(path).at(path)?;
-    let (mut magic, mut found) = (0_u64, 0_u32);
-    let is_ours = file.read_exact(magic.as_mut_bytes()).is_ok()
-        && file.read_exact(found.as_mut_bytes()).is_ok()
-        && magic == STATE_MAGIC;
-    if is_ours && found != VERSION {
-        return Err(Error::Version { path: path.into(), found });
-    }
-    if !is_ours || file.metadata().at(path)?.len() != bytes {
-        file.set_len(0).at(path)?;
-    }
-    // Touching a hole on a full disk would kill the job with `SIGBUS`.
-    match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
-        Err(Errno::OPNOTSUPP) if file.metadata().at(path)?.len() == bytes => {}
-        Err(Errno::OPNOTSUPP) => fs::write(path, vec![0; size_of::<Shared>()]).at(path)?,
-        allocated => allocated.at(path)?,
-    }
-    let shared = SharedPages::<Shared>::map(file.as_fd()).at(path)?;
-    shared.version.store(VERSION, SeqCst);
-    shared.magic.store(STATE_MAGIC, SeqCst);
-    Ok(shared)
 }

@@ -25,14 +25,14 @@ pub struct Lock(AtomicU32);
 pub struct Guard<'a>(&'a AtomicU32);
 
 impl Lock {
-    /// `None` if a living thread still holds it at `deadline_s`.
+    /// `None` if a living thread still holds it at `deadline_s`, which may have passed.
     pub fn acquire(&self, deadline_s: i64) -> Option<Guard<'_>> {
         let me = gettid().as_raw_pid().cast_unsigned();
         let replace = |old, new| self.0.compare_exchange(old, new, SeqCst, SeqCst).is_ok();
         if replace(0, me) {
             return Some(Guard(&self.0));
         }
-        while system::now_s() < deadline_s {
+        loop {
             let seen = self.0.load(SeqCst);
             let owner = seen & !CONTENDED;
             // The lock is never taken twice, so our own id is that of a dead namesake.
@@ -40,16 +40,12 @@ impl Lock {
                 if replace(seen, me | CONTENDED) {
                     return Some(Guard(&self.0));
                 }
+            } else if system::now_s() >= deadline_s {
+                return None;
             } else if replace(seen, seen | CONTENDED) {
                 system::wait_on(self.0.as_ptr().addr(), seen | CONTENDED, PATIENCE_MS);
             }
         }
-        None
-    }
-
-    /// For when no process that could hold it is left.
-    pub fn reset(&self) {
-        self.0.store(0, SeqCst);
     }
 }
 

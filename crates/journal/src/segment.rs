@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::ops::RangeBounds;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -16,9 +17,12 @@ use crate::format::{
     Header, Kind, MAX_DATA_BYTES, MAX_HEAD_BYTES, Member, PREAMBLE_BYTES, Preamble, RECORD_MAGIC,
     SEGMENT_MAGIC, VERSION,
 };
+use crate::locality::Scope;
 
 /// Where the journal and the job are now.
+#[derive(Clone)]
 pub struct Store {
+    pub scope: Scope,
     pub directory: PathBuf,
     pub job: PathBuf,
 }
@@ -77,6 +81,25 @@ impl Store {
     pub fn epochs(&self) -> Result<Vec<Epoch>> {
         let members = self.members()?.into_iter();
         Ok(members.filter(|m| matches!(m, Member::Segment(_))).map(Member::epoch).collect())
+    }
+
+    /// The segments in `epochs` that can be read, oldest first, and whether that is all of them.
+    pub fn readable(&self, epochs: impl RangeBounds<Epoch>) -> Result<(Vec<Segment>, bool)> {
+        let wanted: Vec<_> = self.epochs()?.into_iter().filter(|e| epochs.contains(e)).collect();
+        let segments: Vec<_> = wanted.iter().filter_map(|&epoch| self.read(epoch).ok()).collect();
+        let is_all = segments.len() == wanted.len();
+        Ok((segments, is_all))
+    }
+
+    /// Makes sure that there is an empty segment for the changes after a rollback to `epoch`.
+    pub fn restart(&self, epoch: Epoch) -> Result<()> {
+        let epochs = self.epochs()?;
+        if epochs.contains(&epoch) && self.read(epoch)?.previous.is_some() {
+            let path = self.path(Member::Segment(epoch));
+            let file = File::options().write(true).open(&path);
+            return file.and_then(|file| file.set_len(PREAMBLE_BYTES)).at(&path);
+        }
+        self.start_segment(epoch, epochs.into_iter().rfind(|&older| older < epoch).unwrap_or(0))
     }
 
     pub fn start_segment(&self, epoch: Epoch, previous: Epoch) -> Result<()> {
@@ -151,10 +174,6 @@ impl Store {
 }
 
 impl Segment {
-    pub fn length(&self) -> u64 {
-        self.records.last().map_or(PREAMBLE_BYTES, Record::end)
-    }
-
     pub fn open(&self) -> Result<File> {
         File::options().read(true).write(true).open(&self.path).at(&self.path)
     }

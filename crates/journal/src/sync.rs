@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Bound;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use belay_control::Epoch;
 
@@ -13,61 +13,31 @@ use crate::error::{At, Result};
 use crate::facts::Facts;
 use crate::format::{Kind, Member};
 use crate::journal::Core;
-use crate::segment::Record;
+use crate::segment::{Record, Store};
 
 /// With more files than this, syncing their file systems is quicker.
 const MAX_SINGLE_SYNCS: usize = 256;
 
-#[derive(Default)]
+/// What of one store's changes may not be durable yet.
+#[derive(Clone, Default)]
 pub(crate) struct Backlog {
     /// Everything before this cut is durable.
-    synced: Epoch,
+    pub synced: Epoch,
     /// These change without records, so every cut syncs them.
     mapped: BTreeSet<PathBuf>,
 }
 
 impl Backlog {
-    pub fn lock(backlog: &Mutex<Self>) -> MutexGuard<'_, Self> {
-        backlog.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn rewind(&mut self, epoch: Epoch) {
-        self.synced = self.synced.min(epoch);
-    }
-}
-
-/// The changes before a cut, which must be durable before its epoch commits.
-#[must_use]
-pub struct Unsynced {
-    core: Arc<Core>,
-    epoch: Epoch,
-}
-
-impl Unsynced {
-    pub(crate) fn new(core: Arc<Core>, epoch: Epoch) -> Self {
-        Self { core, epoch }
-    }
-
-    /// The job may go on changing files meanwhile.
-    pub fn sync(self) -> Result<()> {
-        let Core { store, shared, backlog } = &*self.core;
-        let (since, mut mapped) = {
-            let backlog = Backlog::lock(backlog);
-            (backlog.synced, backlog.mapped.clone())
-        };
-        let mut dirty = Dirty { paths: mapped.clone(), ..Dirty::default() };
-        let mut is_known = true;
-        for epoch in store.epochs()?.into_iter().filter(|epoch| (since..self.epoch).contains(epoch))
-        {
-            let Ok(segment) = store.read(epoch) else {
-                is_known = false;
-                continue;
-            };
+    /// Syncs the changes before `epoch`, while later ones go on. False if some are not known.
+    pub fn work_off(&mut self, store: &Store, epoch: Epoch) -> Result<bool> {
+        let mut dirty = Dirty { paths: self.mapped.clone(), ..Dirty::default() };
+        let (earlier, knows_earlier) = store.readable(self.synced..epoch)?;
+        for segment in earlier {
             for record in &segment.records {
                 dirty.note(record);
-                follow(&mut mapped, record);
+                follow(&mut self.mapped, record);
                 if record.header.kind == Kind::Map {
-                    mapped.insert(record.path.clone());
+                    self.mapped.insert(record.path.clone());
                 }
             }
             dirty.paths.insert(segment.path);
@@ -76,25 +46,45 @@ impl Unsynced {
         dirty.sync()?;
 
         // A file that has lost its name since the cut was missed. Its record came first.
-        for epoch in store.epochs()?.into_iter().filter(|&epoch| epoch >= self.epoch) {
-            match store.read(epoch) {
-                Ok(segment) => {
-                    let displaced = segment.records.iter().flat_map(Record::displaced);
-                    let missed = displaced.filter(|path| under(&paths, path).next().is_some());
-                    dirty.file_systems.extend(missed.map(Path::to_path_buf));
-                }
-                Err(_) => is_known = false,
-            }
-        }
-        dirty.add(&store.path(Member::Segment(self.epoch)));
+        let (later, knows_later) = store.readable(epoch..)?;
+        let displaced = later.iter().flat_map(|it| &it.records).flat_map(Record::displaced);
+        let missed = displaced.filter(|path| under(&paths, path).next().is_some());
+        dirty.file_systems.extend(missed.map(Path::to_path_buf));
+        dirty.add(&store.path(Member::Segment(epoch)));
         dirty.add(&store.directory);
         dirty.sync()?;
-        if !is_known || !shared.is_complete_since(since) {
+        self.mapped.retain(|path| path.exists());
+        self.synced = epoch;
+        Ok(knows_earlier && knows_later)
+    }
+}
+
+/// The changes before a cut, which must be durable before its epoch commits.
+#[must_use]
+pub struct Unsynced {
+    pub(crate) core: Arc<Core>,
+    pub(crate) epoch: Epoch,
+}
+
+impl Unsynced {
+    /// The job may go on changing files meanwhile.
+    pub fn sync(self) -> Result<()> {
+        for store in self.core.stores() {
+            let backlog = self.core.sync(&store, self.epoch)?;
+            self.core.books().backlogs[store.scope as usize] = backlog;
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    pub fn sync(&self, store: &Store, epoch: Epoch) -> Result<Backlog> {
+        let mut backlog = self.books().backlogs[store.scope as usize].clone();
+        let since = backlog.synced;
+        if !backlog.work_off(store, epoch)? || !self.shared.is_complete_since(since) {
             rustix::fs::sync();
         }
-        mapped.retain(|path| path.exists());
-        *Backlog::lock(backlog) = Backlog { synced: self.epoch, mapped };
-        Ok(())
+        Ok(backlog)
     }
 }
 
@@ -181,7 +171,7 @@ fn under<'a>(paths: &'a BTreeSet<PathBuf>, top: &'a Path) -> impl Iterator<Item 
 }
 
 /// Adds the names that a rename gives to `paths`.
-fn follow(paths: &mut BTreeSet<PathBuf>, record: &Record) {
+pub(crate) fn follow(paths: &mut BTreeSet<PathBuf>, record: &Record) {
     let directions = [(&record.path, &record.second), (&record.second, &record.path)];
     let count = match record.header.kind {
         Kind::Rename => 1,

@@ -9,6 +9,8 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 use zerocopy::FromBytes;
 
+use crate::facts::NANOSECONDS;
+
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A `T` in pages of its own, off the heap and off a stack that may be small.
@@ -104,6 +106,36 @@ pub fn wait_on(address: usize, value: u32, timeout_ms: u16) {
 pub fn now_s() -> i64 {
     // SAFETY: with a null pointer it only returns the time.
     unsafe { libc::time(ptr::null_mut()) }
+}
+
+/// The clock of leases, read without a system call.
+#[derive(Clone, Copy)]
+pub struct LeaseClock {
+    /// What a restored process adds to the kernel's clock, or a little less.
+    offset_ns: u64,
+}
+
+impl LeaseClock {
+    pub fn new() -> Self {
+        Self { offset_ns: Self::read(false).wrapping_sub(Self::read(true)) }
+    }
+
+    pub fn is_before(self, time_ns: u64) -> bool {
+        Self::read(false).wrapping_sub(self.offset_ns) < time_ns || Self::read(true) < time_ns
+    }
+
+    fn read(from_kernel: bool) -> u64 {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: either writes one `timespec`.
+        unsafe {
+            if from_kernel {
+                libc::syscall(libc::SYS_clock_gettime, libc::CLOCK_BOOTTIME, &raw mut time);
+            } else {
+                libc::clock_gettime(libc::CLOCK_BOOTTIME, &raw mut time);
+            }
+        }
+        (time.tv_sec.saturating_mul(NANOSECONDS).saturating_add(time.tv_nsec)).cast_unsigned()
+    }
 }
 
 /// While one lives, no signal handler runs in this thread.

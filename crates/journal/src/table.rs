@@ -1,4 +1,4 @@
-//! What the job's processes know together about the files that they change: how much of each is
+//! What a node's processes know together about the files that they change: how much of each is
 //! saved already, and how they left it.
 //!
 //! It is a cache. Losing an entry costs a second record, or a copy kept needlessly.
@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
 use belay_control::Epoch;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::FromBytes;
 
 use crate::facts::{Facts, Medium};
+use crate::locality::Scope;
+use crate::sighting::{INTERRUPTED, LEFT_OVER, LOCAL, MAPPED, REMOTE, Sighting, UNSURE};
 use crate::system;
 
 const SETS: usize = 1024;
@@ -20,18 +22,8 @@ const WAYS: usize = 16;
 const PIECES: usize = 1024;
 const MIN_PIECE_BYTES: u64 = 256 << 10;
 
-/// How long after its start a write that was cut short may have stamped the file.
-const INTERRUPTED_SLACK_S: i64 = 1;
-/// How long a client may keep a write from its file server.
-const REMOTE_SLACK_S: i64 = 120;
-
 /// `activity` counts the changes under way in its low half, and all starts and ends in its high.
 const TICK: u64 = 1 << 32;
-
-const REMOTE: u32 = 1;
-const MAPPED: u32 = 2;
-const INTERRUPTED: u32 = 4;
-const LEFT_OVER: u32 = 8;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -44,12 +36,15 @@ pub struct Table {
 #[derive(FromBytes)]
 #[repr(C)]
 struct Knowledge {
+    /// Zero in an entry from another agent, until it is used here.
+    device: AtomicU64,
     activity: AtomicU64,
     size: AtomicU64,
     modified_ns: AtomicI64,
     begun_s: AtomicI64,
     flags: AtomicU32,
     foreign_until: AtomicU32,
+    seen_until: AtomicU32,
 
     /// The generation for which the rest holds.
     generation: AtomicU64,
@@ -61,66 +56,88 @@ struct Knowledge {
 /// The file did not exist at the cut.
 const NEW: u64 = u64::MAX;
 
-/// How the job left a file.
-#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
-#[repr(C)]
-pub struct Sighting {
-    pub identity: u64,
-    size: u64,
-    modified_ns: i64,
-    begun_s: i64,
-    flags: u32,
-    /// A foreign change was noticed in the epoch before this one; zero for none.
-    foreign_until: u32,
+/// When a change is made, in the terms of a [`Sighting`].
+#[derive(Clone, Copy)]
+pub struct Moment {
+    until: Epoch,
+    is_alone: bool,
 }
 
-impl Sighting {
-    /// Whether the job's own changes account for the file as it is now.
-    pub fn explains(&self, now: &Facts) -> bool {
-        let has = |flag| self.flags & flag != 0;
-        let slack_s = if has(REMOTE) { REMOTE_SLACK_S } else { INTERRUPTED_SLACK_S };
-        let recent = now.changed_s <= self.begun_s.saturating_add(slack_s);
-        let same_time = now.modified_ns == self.modified_ns || has(MAPPED) || has(REMOTE) && recent;
-        now.size == self.size && (same_time || !now.is_file()) || has(INTERRUPTED) && recent
+impl Moment {
+    pub fn during(epoch: Epoch, is_alone: bool) -> Self {
+        Self { until: epoch.saturating_add(1), is_alone }
     }
 
-    pub fn saw_foreign_change_since(&self, epoch: Epoch) -> bool {
-        self.foreign_until > epoch
+    /// A rollback leaves a file as it was just before the cut.
+    pub fn before(epoch: Epoch) -> Self {
+        Self { until: epoch, is_alone: false }
     }
 }
 
 impl Table {
     fn set(&self, identity: u64) -> impl Iterator<Item = Entry<'_>> + Clone {
-        let set = usize::try_from(identity % SETS as u64).unwrap_or_default();
+        self.ways(usize::try_from(identity % SETS as u64).unwrap_or_default())
+    }
+
+    fn ways(&self, set: usize) -> impl Iterator<Item = Entry<'_>> + Clone {
         let pairs = self.keys[set].iter().zip(&self.entries[set]);
         pairs.map(|(key, known)| Entry { identity: key.load(SeqCst), key, known })
     }
 
-    pub fn find(&self, identity: u64) -> Option<Entry<'_>> {
-        self.set(identity).find(|entry| entry.identity == identity)
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        (0..SETS).flat_map(|set| self.ways(set)).filter(|entry| entry.identity != 0)
+    }
+
+    pub fn find(&self, facts: &Facts) -> Option<Entry<'_>> {
+        let is_there = |entry: &Entry<'_>| {
+            let device = &entry.known.device;
+            device.load(SeqCst) == facts.device
+                || device.compare_exchange(0, facts.device, SeqCst, SeqCst).is_ok()
+        };
+        self.set(facts.identity).find(|entry| entry.identity == facts.identity && is_there(entry))
     }
 
     /// Starts afresh on a file, taking it as it is. Needs the lock. `evict` is told of an entry
     /// that has to make room.
-    pub fn adopt(&self, facts: &Facts, medium: Medium, evict: impl FnOnce(Sighting)) -> Entry<'_> {
-        let mut set = self.set(facts.identity);
-        let free = self.find(facts.identity).or_else(|| set.clone().find(|way| way.identity == 0));
-        let Entry { key, known, .. } = free.unwrap_or_else(|| {
-            let last_use = |way: &Entry<'_>| (way.is_active(), way.known.begun_s.load(SeqCst));
-            let oldest = set.by_ref().min_by_key(last_use).expect("a set has ways");
+    pub fn adopt(
+        &self,
+        facts: &Facts,
+        (medium, scope): (Medium, Scope),
+        moment: Moment,
+        evict: impl FnOnce(Sighting),
+    ) -> Entry<'_> {
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let sighting = Sighting {
+            identity: facts.identity,
+            size: facts.size,
+            modified_ns: facts.modified_ns,
+            begun_s: system::now_s(),
+            flags: flag(medium == Medium::Remote, REMOTE) | flag(scope == Scope::Local, LOCAL),
+            foreign_until: 0,
+            seen_until: moment.until.into(),
+        };
+        let way = self.find(facts).unwrap_or_else(|| self.make_way(&sighting, evict));
+        way.fill(&sighting, facts.device)
+    }
+
+    /// Takes in what other agents knew. No process may be changing files.
+    pub fn inherit(&self, sighting: &Sighting) {
+        let known = self.set(sighting.identity).find(|way| way.identity == sighting.identity);
+        known.unwrap_or_else(|| self.make_way(sighting, drop)).fill(sighting, 0);
+    }
+
+    fn make_way(&self, new: &Sighting, evict: impl FnOnce(Sighting)) -> Entry<'_> {
+        let set = self.set(new.identity);
+        set.clone().find(|way| way.identity == 0).unwrap_or_else(|| {
+            // The record of an eviction helps only among the records of the same scope.
+            let worth = |way: &Entry<'_>| {
+                let old = way.sighting();
+                (way.is_active(), old.scope() != new.scope(), old.begun_s)
+            };
+            let oldest = set.min_by_key(worth).expect("a set has ways");
             evict(oldest.sighting());
             oldest
-        });
-        key.store(0, SeqCst);
-        known.generation.store(0, SeqCst);
-        known.activity.store(0, SeqCst);
-        known.foreign_until.store(0, SeqCst);
-        known.begun_s.store(system::now_s(), SeqCst);
-        known.flags.store(if medium == Medium::Remote { REMOTE } else { 0 }, SeqCst);
-        let entry = Entry { identity: facts.identity, key, known };
-        entry.remember(facts);
-        key.store(facts.identity, SeqCst);
-        entry
+        })
     }
 }
 
@@ -185,7 +202,24 @@ impl Entry<'_> {
             begun_s: known.begun_s.load(SeqCst),
             flags: known.flags.load(SeqCst) | if self.is_active() { INTERRUPTED } else { 0 },
             foreign_until: known.foreign_until.load(SeqCst),
+            seen_until: known.seen_until.load(SeqCst).into(),
         }
+    }
+
+    fn fill(self, sighting: &Sighting, device: u64) -> Self {
+        let Self { key, known, .. } = self;
+        key.store(0, SeqCst);
+        known.device.store(device, SeqCst);
+        known.generation.store(0, SeqCst);
+        known.activity.store(0, SeqCst);
+        known.size.store(sighting.size, SeqCst);
+        known.modified_ns.store(sighting.modified_ns, SeqCst);
+        known.begun_s.store(sighting.begun_s, SeqCst);
+        known.flags.store(sighting.flags, SeqCst);
+        known.foreign_until.store(sighting.foreign_until, SeqCst);
+        known.seen_until.store(sighting.seen_until.try_into().unwrap_or(Epoch::MAX), SeqCst);
+        key.store(sighting.identity, SeqCst);
+        Self { identity: sighting.identity, key, known }
     }
 
     fn is_active(self) -> bool {
@@ -195,12 +229,16 @@ impl Entry<'_> {
     fn remember(self, facts: &Facts) {
         self.known.size.store(facts.size, SeqCst);
         self.known.modified_ns.store(facts.modified_ns, SeqCst);
+        if self.known.flags.load(SeqCst) & UNSURE != 0 {
+            self.known.flags.fetch_and(!(UNSURE | INTERRUPTED), SeqCst);
+        }
     }
 
     /// Takes the file as it is, for a rollback that has dealt with its past since `epoch`.
-    pub fn settle(self, facts: &Facts, epoch: Epoch) {
+    pub fn settle(self, facts: &Facts, epoch: Epoch, foreign_until: Epoch) {
         self.remember(facts);
-        self.known.foreign_until.fetch_min(epoch, SeqCst);
+        self.known.foreign_until.store(foreign_until.min(epoch), SeqCst);
+        self.known.seen_until.store(epoch, SeqCst);
         self.known.activity.store(0, SeqCst);
     }
 
@@ -222,17 +260,18 @@ impl Entry<'_> {
     /// Changes may overlap, and nobody waits: the first to start compares, the last to end looks.
     pub fn watch<T>(
         self,
-        epoch: Epoch,
+        moment: Moment,
         before: &Facts,
         look: impl Fn() -> Option<Facts>,
         change: impl FnOnce() -> T,
     ) -> T {
-        let activity = &self.known.activity;
+        let Knowledge { activity, seen_until, .. } = self.known;
         let look = || look().filter(|facts| facts.identity == self.identity && self.is_valid());
         let earlier = activity.fetch_add(TICK + 1, SeqCst);
         let is_foreign = |facts: &Facts| {
             let left = self.sighting();
-            !Sighting { flags: left.flags & !INTERRUPTED, ..left }.explains(facts)
+            left.flags & UNSURE == 0
+                && !Sighting { flags: left.flags & !INTERRUPTED, ..left }.explains(facts)
         };
         // `before` may predate a change that has ended since, so a difference needs a second look.
         if earlier.is_multiple_of(TICK)
@@ -240,7 +279,12 @@ impl Entry<'_> {
             && look().is_some_and(|facts| is_foreign(&facts))
             && activity.load(SeqCst) == earlier.wrapping_add(TICK + 1)
         {
-            self.known.foreign_until.store(epoch.saturating_add(1), SeqCst);
+            // Another node may have made the change, at any time since this one last looked.
+            let until = if moment.is_alone { moment.until } else { seen_until.load(SeqCst) };
+            self.known.foreign_until.store(until, SeqCst);
+        }
+        if seen_until.load(SeqCst) != moment.until {
+            seen_until.store(moment.until, SeqCst);
         }
         self.known.begun_s.store(system::now_s(), SeqCst);
 

@@ -298,7 +298,8 @@ impl Session {
         let path = directory.file(STATUS);
         records::write(&path, &status, Durability::Cached).map_err(cannot("write", &path))?;
 
-        let job = agent_job(&record, &directory);
+        let mut job = agent_job(&record, &directory);
+        job.may_move |= !fleet.members().is_empty();
         let words: Vec<_> = job.command.iter().map(|word| word.to_string_lossy()).collect();
         history.log(&format!("-n {} -- {}", job.ranks, words.join(" ")));
         for notice in notices {
@@ -335,5 +336,10 @@ fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
             .map(|(name, it)| (name.to_os(), it.to_os()))
             .collect(),
         bind: record.bind,
+        may_move: record.local_directory.is_some() || std::env::var_os("SLURM_JOB_ID").is_some(),
+        own_output: ["/proc/self/fd/1", "/proc/self/fd/2"]
+            .into_iter()
+            .filter_map(|link| std::fs::canonicalize(link).ok().filter(|path| path.is_file()))
+            .collect(),
     }
 }

@@ -5,9 +5,9 @@ use std::process::Command;
 use std::thread;
 
 use belay_control::node::Secret;
+use belay_control::packet;
 use belay_control::rank::{AGENT_VARIABLE, Call, RANK_VARIABLE, Reply, SECRET_VARIABLE};
-use belay_control::{layout, packet};
-use belay_journal::Journal;
+use belay_journal::{Journal, Places};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 
 use super::{CONTENT, TIMES, describe};
@@ -22,8 +22,10 @@ impl Journalled {
     fn new() -> Self {
         let site = Site::new();
         let job = site.job_directory();
-        let directory = layout::journal(&job);
-        let journal = Journal::open(&directory, &layout::kept(&job), &job, 1).unwrap();
+        let places = Places { job: &job, working_directory: &job, local_images: None };
+        let journal = Journal::open(places, 1).unwrap();
+        journal.roll_back(0).unwrap();
+        let state = journal.state().to_owned();
         let listener = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
         let name = site.root().as_os_str().as_encoded_bytes();
         net::bind(&listener, &SocketAddrUnix::new_abstract_name(name).unwrap()).unwrap();
@@ -31,7 +33,7 @@ impl Journalled {
         thread::spawn(move || {
             let mut buffer = vec![0; packet::MAX_BYTES];
             while let Ok(caller) = net::accept(&listener) {
-                let reply = Reply::Journal { directory: directory.clone() };
+                let reply = Reply::Journal { state: state.clone() };
                 let _ = packet::receive::<Secret>(&caller, &mut buffer, drop)
                     .and_then(|_| packet::receive::<Call>(&caller, &mut buffer, drop))
                     .and_then(|_| packet::send(&caller, &mut buffer, &reply, &[]));
@@ -61,7 +63,8 @@ fn is_undone(prepare: &str, change: &str) {
 
     let job = Journalled::new();
     job.run(prepare);
-    job.journal.cut(1).unwrap().sync().unwrap();
+    job.journal.begin_cut(1).unwrap();
+    job.journal.finish_cut(1).sync().unwrap();
     let before = describe(&job.site, ".", TIMES);
     job.run(change);
     assert_eq!(describe(&job.site, ".", CONTENT), describe(&plain, ".", CONTENT));

@@ -5,6 +5,7 @@
 
 mod change;
 mod name;
+mod output;
 mod session;
 mod writer;
 
@@ -21,11 +22,13 @@ use name::Name;
 use session::{Place, Session};
 use writer::{Buffers, Writer};
 
-use crate::facts::{Facts, Target};
+use crate::facts::{Facts, Medium, Target};
 use crate::format::VERSION;
+use crate::locality::Scope;
+use crate::lock::Guard;
 use crate::path::PathBuffer;
-use crate::shared::{Hold, STATE_FILE, STATE_MAGIC, Shared};
-use crate::system::{Pages, SharedPages, SignalsBlocked};
+use crate::shared::{Hold, STATE_MAGIC, Shared};
+use crate::system::{LeaseClock, Pages, SharedPages, SignalsBlocked};
 use crate::table::{Entry, pieces};
 
 /// The system call that makes a change.
@@ -53,19 +56,20 @@ struct Workspace {
 pub struct Recorder {
     shared: SharedPages<Shared>,
     rank: Rank,
+    clock: LeaseClock,
 }
 
 impl Recorder {
-    pub fn attach(directory: &[u8], rank: Rank) -> Result<Self> {
+    /// `state` is the path from [`crate::Journal::state`].
+    pub fn attach(state: &[u8], rank: Rank) -> Result<Self> {
         let mut path = Pages::<PathBuffer>::zeroed()?;
-        path.set(directory)?;
-        path.extend_with(format_args!("/{STATE_FILE}"))?;
+        path.set(state)?;
         let file = open(path.c_str(), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
         let shared = SharedPages::<Shared>::map(file.as_fd())?;
         if (shared.magic.load(SeqCst), shared.version.load(SeqCst)) != (STATE_MAGIC, VERSION) {
             return Err(Errno::PROTO);
         }
-        Ok(Self { shared, rank })
+        Ok(Self { shared, rank, clock: LeaseClock::new() })
     }
 
     /// Records how to undo a change, and makes it. The process must not be imaged meanwhile.
@@ -86,7 +90,7 @@ impl Recorder {
         if let Change::Content(target, span) = *change
             && let Some(entry) = self.already_saved(target, span, facts)
         {
-            return match self.shared.hold_on(self.rank) {
+            return match self.shared.hold_on(self.rank, self.clock) {
                 Some(hold) => Outcome::Held(hold),
                 None => Outcome::Done(watch(&self.shared, entry, target, facts, call)),
             };
@@ -99,7 +103,7 @@ impl Recorder {
         if !target.is_open_file() || matches!(span, Span::Mapped { .. }) {
             return None;
         }
-        let entry = self.shared.table.find(facts.identity)?;
+        let entry = self.shared.table.find(facts)?;
         let old_size = entry.old_size(self.shared.generation.load(SeqCst))?;
         let saved = pieces(old_size, span.range(target, old_size)).all(|p| entry.is_saved(&p));
         (saved && entry.is_valid()).then_some(entry)
@@ -110,14 +114,20 @@ impl Recorder {
         let shared = &*self.shared;
         let mut workspace = Pages::<Workspace>::zeroed();
         // A first look, because what is excluded must wait neither for a hold nor for the lock.
-        if let Ok(workspace) = &mut workspace
-            && Place::of(change, shared, &mut workspace.names) == Ok(Place::Excluded)
-        {
-            return Outcome::Untracked;
-        }
-        if let Some(hold) = shared.hold_on(self.rank) {
+        let place = workspace.as_mut().map(|space| Place::of(change, shared, &mut space.names));
+        let (medium, scope) = match place {
+            Ok(Ok(Place::Excluded)) => return Outcome::Untracked,
+            Ok(Ok(Place::Journalled(medium, scope))) => (medium, scope),
+            _ => (Medium::Local, Scope::Common),
+        };
+        if let Some(hold) = shared.hold_on(self.rank, self.clock) {
             return Outcome::Held(hold);
         }
+        // Saving a file may take longer than the lease lasts.
+        let call = &mut || {
+            shared.await_lease(self.clock);
+            call()
+        };
         let signals = SignalsBlocked::new();
         let Workspace { names, link, buffers } = match &mut workspace {
             Ok(workspace) => &mut **workspace,
@@ -127,9 +137,18 @@ impl Recorder {
                 return Outcome::Done(call());
             }
         };
-        let mut writer = Writer::lock(shared, buffers, &signals);
+        let mut writer = self.writer(buffers, &signals);
+        // The agent may have paused while this waited for the lock.
+        let hold = shared.hold_on(self.rank, self.clock);
+        if let Some(hold) = hold.or_else(|| writer.choose(scope, names[0].path.bytes())) {
+            return Outcome::Held(hold);
+        }
+        if medium == Medium::Remote && shared.turn.is_needed() {
+            names.iter_mut().for_each(Name::refresh);
+        }
         match Place::of(change, shared, names) {
-            Ok(Place::Journalled(medium)) => {
+            Ok(Place::Journalled(_, now)) if now != scope => Outcome::Held(shared.hold_for(0)),
+            Ok(Place::Journalled(medium, _)) => {
                 Session::new(shared, writer, names, link, medium).run(change, call)
             }
             Ok(Place::Excluded) => Outcome::Untracked,
@@ -153,9 +172,21 @@ impl Recorder {
         let Workspace { names, buffers, .. } = &mut *workspace;
         let _ = Place::of(change, &self.shared, names);
         let signals = SignalsBlocked::new();
-        let mut writer = Writer::lock(&self.shared, buffers, &signals);
-        writer.make_room(names[0].path.bytes(), change.bytes(), cause)
+        // No turn can be had on a full disk, and records that this tears are void anyway.
+        self.writer(buffers, &signals).make_room(names[0].path.bytes(), change.bytes(), cause)
     }
+
+    fn writer<'a>(&'a self, buffers: &'a mut Buffers, signals: &'a SignalsBlocked) -> Writer<'a> {
+        let lock = self.shared.lock.acquire(i64::MAX).expect("there is no deadline");
+        Writer::new(&self.shared, lock, (self.rank, self.clock), buffers, signals)
+    }
+}
+
+/// Mends what a process has left that was killed with the lock held.
+pub(crate) fn tidy<'a>(shared: &'a Shared, lock: Guard<'a>) -> Result<()> {
+    let (mut buffers, signals) = (Pages::<Buffers>::zeroed()?, SignalsBlocked::new());
+    drop(Writer::new(shared, lock, (0, LeaseClock::new()), &mut buffers, &signals));
+    Ok(())
 }
 
 fn watch(
@@ -165,5 +196,5 @@ fn watch(
     before: &Facts,
     call: Call<'_>,
 ) -> Result<usize> {
-    entry.watch(shared.epoch.load(SeqCst), before, || target.cached_facts().ok(), call)
+    entry.watch(shared.moment(), before, || target.cached_facts().ok(), call)
 }

@@ -6,7 +6,8 @@ use rustix::fs::{CWD, Mode, OFlags, fstatfs, openat};
 use rustix::io::{Errno, Result};
 use zerocopy::FromBytes;
 
-use crate::facts::{Medium, Target};
+use crate::facts::{Facts, Medium, Target};
+use crate::locality::Scope;
 use crate::path::{self, PathBuffer, within};
 use crate::shared::Shared;
 
@@ -17,6 +18,8 @@ const MAX_SYMBOLIC_LINKS: usize = 40;
 #[repr(C)]
 pub struct Name {
     pub path: PathBuffer,
+    /// Of the file, or of the entry's directory.
+    pub device: u64,
     spare: [PathBuffer; 2],
 }
 
@@ -24,12 +27,13 @@ impl Name {
     /// Becomes the path of an existing file.
     pub fn locate_file(&mut self, target: Target<'_>) -> Result<Medium> {
         if target.is_open_file() && target.descriptor.as_raw_fd() != CWD.as_raw_fd() {
-            return describe(target.descriptor, &mut self.path);
+            return describe(target.descriptor, &mut self.path, &mut self.device);
         }
         let follow = if target.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
         let path = if target.is_open_file() { c"." } else { target.path };
         let flags = OFlags::PATH | OFlags::CLOEXEC | follow;
-        describe(openat(target.descriptor, path, flags, Mode::empty())?.as_fd(), &mut self.path)
+        let file = openat(target.descriptor, path, flags, Mode::empty())?;
+        describe(file.as_fd(), &mut self.path, &mut self.device)
     }
 
     /// Becomes the path of a directory entry, which need not exist.
@@ -44,7 +48,7 @@ impl Name {
             parent.set(if directory.is_empty() { b"." } else { directory })?;
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             let directory = openat(target.descriptor, parent.c_str(), flags, Mode::empty())?;
-            let medium = describe(directory.as_fd(), &mut self.path)?;
+            let medium = describe(directory.as_fd(), &mut self.path, &mut self.device)?;
             if self.path.bytes() != b"/" {
                 self.path.extend(b"/")?;
             }
@@ -65,12 +69,24 @@ impl Name {
     pub fn is_excluded(&self, shared: &Shared) -> bool {
         let path = self.path.bytes();
         let under = |directory: &[u8]| within(path, directory).is_some();
-        let mut ours = shared.excluded.iter().chain([&shared.directory]);
+        let mut ours = shared.excluded.iter().chain([&shared.stream(Scope::Common).directory]);
         !path.starts_with(b"/")
             || under(b"/proc")
             || under(b"/sys")
             || under(b"/dev") && !under(b"/dev/shm")
             || ours.any(|directory| directory.strip_from(path).is_some())
+    }
+
+    /// Drops what this node has cached of the path and another has changed since.
+    pub fn refresh(&mut self) {
+        let path = self.path.bytes();
+        let ends = (1..path.len()).filter(|&end| path[end] == b'/').chain([path.len()]);
+        let [part, _] = &mut self.spare;
+        for end in ends {
+            if part.set(&path[..end]).is_ok() {
+                Facts::refresh(part.c_str());
+            }
+        }
     }
 
     pub fn target(&self) -> Target<'_> {
@@ -87,7 +103,8 @@ impl Name {
     }
 }
 
-fn describe(file: BorrowedFd<'_>, path: &mut PathBuffer) -> Result<Medium> {
+fn describe(file: BorrowedFd<'_>, path: &mut PathBuffer, device: &mut u64) -> Result<Medium> {
+    *device = Target::open_file(file).cached_facts().map_or(0, |facts| facts.device);
     let status = fstatfs(file);
     match path.read_link(CWD, path::of_descriptor(file).c_str()) {
         Ok(()) => Ok(Medium::of(status)),

@@ -1,7 +1,7 @@
 //! Decides which records a change needs.
 //!
-//! Changes to names are made with the lock held, so records are in the order of their changes, and
-//! a record's path is right again once all later records have been undone.
+//! Changes to names are made with the lock and the turn held, so records are in the order of their
+//! changes, and a record's path is right again once all later records have been undone.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -14,6 +14,7 @@ use super::writer::Writer;
 use super::{Call, Change, Outcome, Span, watch};
 use crate::facts::{Facts, Medium, Target};
 use crate::format::{Header, Kind};
+use crate::locality::Scope;
 use crate::path::PathBuffer;
 use crate::shared::Shared;
 use crate::table::{Entry, pieces};
@@ -21,7 +22,7 @@ use crate::table::{Entry, pieces};
 /// Where a change happens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
-    Journalled(Medium),
+    Journalled(Medium, Scope),
     Excluded,
     /// The call will fail, unless another process changes the path first.
     Unreachable,
@@ -51,7 +52,10 @@ impl Place {
         };
         match located {
             Ok(_) if first.is_excluded(shared) && !second_matters => Ok(Self::Excluded),
-            Ok(medium) => Ok(Self::Journalled(medium)),
+            Ok(medium) => {
+                let scope = shared.locality.scope(first.path.bytes(), first.device, medium);
+                Ok(Self::Journalled(medium, scope))
+            }
             Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::LOOP | Errno::BADF) => {
                 Ok(Self::Unreachable)
             }
@@ -130,7 +134,7 @@ impl<'a> Session<'a> {
         }
         let result = watch(shared, entry, target, &facts, call);
         // Overlay file systems give a file another identity at its first change.
-        if let Some(after) = target.facts().ok().filter(|after| after.identity != facts.identity) {
+        if let Some(after) = target.facts().ok().filter(|after| after.key() != facts.key()) {
             self.adopt(&after);
         }
         result
@@ -159,9 +163,15 @@ impl<'a> Session<'a> {
 
         let mut header = Header::new(Kind::State, facts);
         let mut path = name.stored(self.shared);
-        if !name.target().facts().is_ok_and(|named| named.identity == facts.identity) {
+        if !name.target().facts().is_ok_and(|named| named.key() == facts.key()) {
             // It was opened under a name that has gone. Without a link it counts as deleted.
-            let Some(held) = self.writer.hold(target) else { return };
+            let Some(held) = self.writer.hold(target) else {
+                // A file server does not tell this node the name that another has given the file.
+                if self.medium == Medium::Remote && self.shared.turn.is_needed() {
+                    self.writer.give_up(name.path.bytes(), Errno::STALE);
+                }
+                return;
+            };
             (header.held, path) = (held, b"");
         }
         if known_size.is_none() {
@@ -201,7 +211,7 @@ impl<'a> Session<'a> {
     fn make_directory(&mut self, call: Call<'_>) -> Result<usize> {
         let name = &self.names[0];
         let existing = name.target().facts().ok().filter(Facts::is_directory);
-        match existing.and_then(|facts| self.shared.table.find(facts.identity)) {
+        match existing.and_then(|facts| self.shared.table.find(&facts)) {
             Some(entry) if entry.is_left_over() => {
                 self.append(Header::new(Kind::Create, Facts::default()), name, b"");
                 self.writer.commit(name.path.bytes(), self.medium);
@@ -259,7 +269,7 @@ impl<'a> Session<'a> {
     /// Returns where the records of the change start.
     fn declare(&self, name: &Name, identity: u64) -> u64 {
         let start = self.writer.position();
-        self.shared.intent.declare(start, name.path.bytes(), identity);
+        self.shared.intent.declare(self.writer.scope(), start, name.path.bytes(), identity);
         start
     }
 
@@ -268,7 +278,7 @@ impl<'a> Session<'a> {
         let Ok(moved) = from.target().facts() else { return call() };
         let other = to.target().facts().ok();
         // Between two names of one file, nothing happens.
-        if other.map_or(kind == Kind::Exchange, |other| other.identity == moved.identity) {
+        if other.map_or(kind == Kind::Exchange, |other| other.key() == moved.key()) {
             return call();
         }
         if !moved.is_directory() {
@@ -304,13 +314,14 @@ impl<'a> Session<'a> {
 
     /// The file's entry, with any foreign change up to now noted in it.
     fn know(&mut self, target: Target<'_>, facts: &Facts) -> Entry<'a> {
-        let Some(entry) = self.shared.table.find(facts.identity) else { return self.adopt(facts) };
+        let Some(entry) = self.shared.table.find(facts) else { return self.adopt(facts) };
         let _ = watch(self.shared, entry, target, facts, &mut || Ok(0));
         entry
     }
 
     fn adopt(&mut self, facts: &Facts) -> Entry<'a> {
-        self.shared.table.adopt(facts, self.medium, |evicted| {
+        let place = (self.medium, self.writer.scope());
+        self.shared.table.adopt(facts, place, self.shared.moment(), |evicted| {
             let header = Header::new(Kind::Sighting, Facts::default());
             self.writer.append(header, [b"", b""], evicted.as_bytes());
             // Nothing depends on this record's being durable.

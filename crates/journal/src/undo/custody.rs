@@ -1,18 +1,22 @@
 //! Tells the job's files from those that something else has changed, and keeps copies of those.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use belay_control::Epoch;
-use rustix::fs::{FileType, statfs};
+use rustix::fs::FileType;
 
+use super::renew;
 use crate::error::{At, Result};
-use crate::facts::{Facts, Medium};
+use crate::facts::{Facts, Medium, NANOSECONDS};
+use crate::journal::{Core, Fence};
+use crate::locality::Scope;
+use crate::sighting::Witnesses;
 use crate::sync::Dirty;
-use crate::table::{Entry, Sighting, Table};
+use crate::table::{Entry, Moment, Table};
 
 /// A file that something other than the job had changed, and the copy made before undoing it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,75 +25,110 @@ pub struct Kept {
     pub copy: PathBuf,
 }
 
-/// What the records say about files that the table has had no room for.
-#[derive(Default)]
-pub struct Evicted {
-    sightings: HashMap<u64, Sighting>,
-    foreign: HashSet<u64>,
-}
-
-impl Evicted {
-    pub fn add(&mut self, sighting: Sighting, epoch: Epoch) {
-        if sighting.saw_foreign_change_since(epoch) {
-            self.foreign.insert(sighting.identity);
-        }
-        self.sightings.insert(sighting.identity, sighting);
-    }
-
-    /// The job has come back to a file, and found it thus.
-    pub fn compare(&mut self, facts: &Facts) {
-        if self.sightings.remove(&facts.identity).is_some_and(|left| !left.explains(facts)) {
-            self.foreign.insert(facts.identity);
-        }
-    }
-}
-
 pub struct Custody<'a> {
+    pub fence: Fence<'a>,
     table: &'a Table,
     directory: &'a Path,
+    scope: Scope,
     epoch: Epoch,
-    evicted: Evicted,
+    pub witnesses: Witnesses,
     /// Files that may be changed freely: they are the job's, or have been copied.
-    cleared: HashSet<u64>,
+    cleared: HashSet<(u64, u64)>,
+    /// Files that a living process has open, as far as that matters.
+    pub open_files: BTreeSet<PathBuf>,
+    /// The identities of the files that a lost node may still write to.
+    pub exposed: HashSet<u64>,
+    /// The identities of the files that must keep their inodes all the same.
+    pub pinned: HashSet<u64>,
+    /// The identities of the files that have their only name back, and a held link besides.
+    pub relinked: HashSet<u64>,
     pub kept: Vec<Kept>,
 }
 
 impl<'a> Custody<'a> {
-    pub fn new(table: &'a Table, directory: &'a Path, epoch: Epoch, evicted: Evicted) -> Self {
-        Self { table, directory, epoch, evicted, cleared: HashSet::new(), kept: Vec::new() }
+    pub fn new(core: &'a Core, scope: Scope, epoch: Epoch, witnesses: Witnesses) -> Self {
+        Self {
+            fence: core.fence(),
+            table: &core.shared.table,
+            directory: &core.kept,
+            scope,
+            epoch,
+            witnesses,
+            cleared: HashSet::new(),
+            open_files: BTreeSet::new(),
+            exposed: HashSet::new(),
+            pinned: HashSet::new(),
+            relinked: HashSet::new(),
+            kept: Vec::new(),
+        }
+    }
+
+    /// Leaves in this agent's table what others knew about the files that were not touched.
+    pub fn finish(self) -> Vec<Kept> {
+        self.witnesses.merged(self.epoch).for_each(|sighting| self.table.inherit(&sighting));
+        self.kept
     }
 
     /// Whether the file is as the job alone has made it.
     pub fn is_ours(&self, facts: &Facts) -> bool {
-        let entry = self.table.find(facts.identity).map(Entry::sighting);
-        let left = entry.or_else(|| self.evicted.sightings.get(&facts.identity).copied());
-        let is_explained = left
-            .is_some_and(|left| left.explains(facts) && !left.saw_foreign_change_since(self.epoch));
-        is_explained && !self.evicted.foreign.contains(&facts.identity)
+        let mut facts = *facts;
+        if self.relinked.contains(&facts.identity) {
+            facts.changed_s = facts.modified_ns / NANOSECONDS;
+        }
+        self.cleared.contains(&facts.key()) || self.witnesses.explain(&facts, self.epoch)
     }
 
     /// Makes sure that nothing foreign is lost when the file at `path` is changed or removed.
     pub fn clear(&mut self, path: &Path, facts: &Facts) -> Result<()> {
-        if facts.is_directory() || !self.cleared.insert(facts.identity) {
+        if facts.is_directory() || self.cleared.contains(&facts.key()) {
             return Ok(());
         }
         // A process that is killed just after creating a file leaves it empty and unknown.
-        let is_blank = facts.size == 0 && self.table.find(facts.identity).is_none();
+        let is_blank = facts.size == 0 && !self.witnesses.know(facts);
         if !is_blank && !self.is_ours(facts) {
             self.copy(path, facts)?;
+            self.fence.wait();
         }
-        self.evicted.foreign.remove(&facts.identity);
-        self.entry(path, facts).settle(facts, self.epoch);
+        let foreign_until = self.witnesses.dismiss(facts);
+        self.settle(path, facts, foreign_until);
         Ok(())
     }
 
     /// Claims a file that the rollback itself has just made.
     pub fn claim(&mut self, path: &Path) -> Result<()> {
         if let Some(facts) = Facts::of(path).at(path)? {
-            self.cleared.insert(facts.identity);
-            self.entry(path, &facts).settle(&facts, self.epoch);
+            self.witnesses.dismiss(&facts);
+            self.exposed.remove(&facts.identity);
+            self.settle(path, &facts, 0);
         }
         Ok(())
+    }
+
+    fn settle(&mut self, path: &Path, facts: &Facts, foreign_until: Epoch) {
+        self.cleared.insert(facts.key());
+        self.entry(path, facts).settle(facts, self.epoch, foreign_until);
+    }
+
+    /// Gives the file a new inode if a lost node may write to it, and returns it as it is then.
+    pub fn shield(&mut self, path: &Path, facts: Facts) -> Result<Facts> {
+        let identity = facts.identity;
+        // Other names would stay with the old inode.
+        let names = facts.links.saturating_sub(self.relinked.contains(&identity).into());
+        let may_move = facts.is_file() && names == 1 && !self.pinned.contains(&identity);
+        if !self.exposed.remove(&identity) || !may_move {
+            return Ok(facts);
+        }
+        let was_cleared = self.cleared.contains(&facts.key());
+        let (old, fence) = (self.table.find(&facts).map(Entry::sighting), self.fence);
+        let foreign_until = old.map_or(0, |old| old.foreign_until);
+        let known = |copy: &Path| {
+            if was_cleared && let Ok(Some(new)) = Facts::of(copy) {
+                self.settle(copy, &new, foreign_until);
+            }
+        };
+        // Without room or the right for a copy, the lease is all that protects the file.
+        let _ = renew(path, fence, known);
+        Ok(Facts::of(path).at(path)?.unwrap_or(facts))
     }
 
     /// Changes a file in such a way that a later rollback knows the change for ours.
@@ -100,14 +139,22 @@ impl<'a> Custody<'a> {
         change: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.clear(path, facts)?;
-        self.entry(path, facts).watch(self.epoch, facts, || Facts::of(path).ok().flatten(), change)
+        let look = || Facts::of(path).ok().flatten();
+        self.entry(path, facts).watch(Moment::before(self.epoch), facts, look, change)
     }
 
     pub fn entry(&mut self, path: &Path, facts: &Facts) -> Entry<'a> {
-        self.table.find(facts.identity).unwrap_or_else(|| {
-            let medium = Medium::of(statfs(path.parent().unwrap_or(path)));
-            self.table.adopt(facts, medium, |evicted| self.evicted.add(evicted, self.epoch))
+        self.table.find(facts).unwrap_or_else(|| {
+            let place = (Medium::at(path.parent().unwrap_or(path)), self.scope);
+            self.table.adopt(facts, place, Moment::before(self.epoch), drop)
         })
+    }
+
+    /// Drops all that is known about a file.
+    pub fn forget(&mut self, facts: &Facts) {
+        self.cleared.remove(&facts.key());
+        self.witnesses.dismiss(facts);
+        self.table.find(facts).into_iter().for_each(Entry::remove);
     }
 
     /// Removes the name of something other than a directory.
@@ -115,8 +162,7 @@ impl<'a> Custody<'a> {
         self.clear(path, facts)?;
         fs::remove_file(path).at(path)?;
         if facts.links == 1 {
-            self.cleared.remove(&facts.identity);
-            self.table.find(facts.identity).into_iter().for_each(Entry::remove);
+            self.forget(facts);
         }
         Ok(())
     }

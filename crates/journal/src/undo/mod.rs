@@ -4,42 +4,44 @@
 //! repeats only its last batch, and batches are chosen so that repeating one does no harm.
 
 mod custody;
+mod renewal;
 mod step;
 
-use std::cell::LazyCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use belay_control::Epoch;
 use zerocopy::FromBytes;
 
+pub(crate) use custody::Custody;
 pub use custody::Kept;
-use custody::{Custody, Evicted};
+pub(crate) use renewal::renew;
 
 use crate::error::{At, Error, Result};
 use crate::facts::Facts;
-use crate::format::{Kind, MAX_DATA_BYTES, Member, PREAMBLE_BYTES};
+use crate::format::{Header, Kind, MAX_DATA_BYTES, Member, PREAMBLE_BYTES};
+use crate::journal::Fence;
 use crate::segment::{Record, Segment, Store};
+use crate::sighting::{Sighting, Witnesses};
 use crate::sync::Dirty;
-use crate::table::{Sighting, Table};
 
 /// The verified records since a cut.
 pub struct Plan {
     epoch: Epoch,
     segments: Vec<(Epoch, Segment)>,
-    evicted: Evicted,
 }
 
 impl Plan {
-    pub fn read(store: &Store, epoch: Epoch) -> Result<Self> {
+    /// Adds to `witnesses` what the records say about files that a table had no room for.
+    pub fn read(store: &Store, epoch: Epoch, witnesses: &mut Witnesses) -> Result<Self> {
         let missing = |lost| Error::Missing { path: store.path(Member::Segment(lost)), epoch };
         let mut epochs = store.epochs()?;
         epochs.retain(|&later| later >= epoch);
         if epochs.first() != Some(&epoch) {
             return Err(missing(epoch));
         }
-        let mut plan = Self { epoch, segments: Vec::new(), evicted: Evicted::default() };
+        let mut plan = Self { epoch, segments: Vec::new() };
         let mut buffer = vec![0; MAX_DATA_BYTES];
         for number in epochs {
             let segment = store.read(number)?;
@@ -51,9 +53,10 @@ impl Plan {
             let file = segment.open()?;
             for record in &segment.records {
                 let data = segment.data(&file, record, &mut buffer)?;
-                match (record.header.kind, Sighting::read_from_bytes(data)) {
-                    (Kind::Sighting, Ok(sighting)) => plan.evicted.add(sighting, epoch),
-                    (Kind::State | Kind::Remove, _) => plan.evicted.compare(&record.header.facts),
+                let Header { kind, author, facts, .. } = &record.header;
+                match (kind, Sighting::read_from_bytes(data)) {
+                    (Kind::Sighting, Ok(sighting)) => witnesses.add_evicted(*author, sighting),
+                    (Kind::State | Kind::Remove, _) => witnesses.compare(*author, facts),
                     _ => {}
                 }
                 if let Some(path) =
@@ -67,24 +70,34 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn carry_out(self, store: &Store, table: &Table, kept: &Path) -> Result<Vec<Kept>> {
-        let Self { epoch, segments, evicted } = self;
-        let mut custody = Custody::new(table, kept, epoch, evicted);
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.segments.iter().flat_map(|(_, segment)| &segment.records)
+    }
+
+    pub fn segment_paths(&self) -> impl Iterator<Item = &Path> {
+        self.segments.iter().map(|(_, segment)| segment.path.as_path())
+    }
+
+    pub fn carry_out(self, store: &Store, custody: &mut Custody<'_>) -> Result<()> {
+        let Self { epoch, segments } = self;
+        let fence = custody.fence;
         let mut buffer = vec![0; MAX_DATA_BYTES];
         for (number, segment) in segments.iter().rev() {
-            let spared = spared_creations(&segment.records);
+            let spared = spared_creations(&segment.records, &custody.open_files);
             let file = segment.open()?;
-            let mut batch = Batch { segment, file: &file, dirty: Dirty::default(), start: None };
+            let dirty = Dirty::default();
+            let mut batch = Batch { segment, file: &file, fence, dirty, start: None };
             for record in segment.records.iter().rev().filter(|r| !spared.contains(&r.position)) {
                 // Later records, if repeated, would take this one's file for theirs.
                 let is_move = matches!(record.header.kind, Kind::Rename | Kind::Exchange);
                 if is_move || record.displaced().any(|path| batch.dirty.contains(path)) {
                     batch.finish()?;
                 }
+                fence.wait();
                 if record.header.kind == Kind::Exchange {
                     step::exchange_back(record, |header| segment.amend(&file, record, header))?;
                 } else {
-                    step::undo(record, segment.data(&file, record, &mut buffer)?, &mut custody)?;
+                    step::undo(record, segment.data(&file, record, &mut buffer)?, custody)?;
                 }
                 batch.add(record);
                 if is_move {
@@ -94,15 +107,19 @@ impl Plan {
             batch.start = batch.start.map(|_| PREAMBLE_BYTES);
             batch.finish()?;
             if *number != epoch {
+                fence.wait();
                 store.remove(Member::Segment(*number))?;
             }
         }
         let held = store.members()?.into_iter().filter(|m| matches!(m, Member::Held(..)));
-        held.filter(|link| link.epoch() >= epoch).try_for_each(|link| store.remove(link))?;
+        for link in held.filter(|link| link.epoch() >= epoch) {
+            fence.wait();
+            store.remove(link)?;
+        }
         if segments.len() > 1 {
             store.sync()?;
         }
-        Ok(custody.kept)
+        Ok(())
     }
 }
 
@@ -110,6 +127,7 @@ impl Plan {
 struct Batch<'a> {
     segment: &'a Segment,
     file: &'a File,
+    fence: Fence<'a>,
     dirty: Dirty,
     start: Option<u64>,
 }
@@ -126,6 +144,7 @@ impl Batch<'_> {
     fn finish(&mut self) -> Result<()> {
         let Some(start) = self.start.take() else { return Ok(()) };
         self.dirty.sync()?;
+        self.fence.wait();
         self.file.set_len(start).and_then(|()| self.file.sync_data()).at(&self.segment.path)
     }
 }
@@ -135,8 +154,7 @@ impl Batch<'_> {
 ///
 /// A wrapper script that has rerun `rm -r d; mkdir d; cd d` or `rm f; exec >f` is still alive, and
 /// would be left with a deleted directory or file.
-fn spared_creations(records: &[Record]) -> HashSet<u64> {
-    let open_files = LazyCell::new(open_files);
+fn spared_creations(records: &[Record], open_files: &BTreeSet<PathBuf>) -> HashSet<u64> {
     let mut removed = BTreeMap::new();
     let mut spared = HashSet::new();
     for record in records {
@@ -170,8 +188,22 @@ fn prune<'a>(tree: &mut BTreeMap<&'a Path, &Facts>, top: &'a Path) {
     }
 }
 
+/// Of the files that were made in the place of others, those that a process on this node has open.
+pub fn open_successors(segments: &[Segment]) -> BTreeSet<PathBuf> {
+    let mut removed = HashSet::new();
+    let mut successors = BTreeSet::new();
+    for Record { header, path, .. } in segments.iter().flat_map(|segment| &segment.records) {
+        match header.kind {
+            Kind::Remove if header.facts.is_file() => _ = removed.insert(path),
+            Kind::Create if removed.contains(path) => _ = successors.insert(path.clone()),
+            _ => {}
+        }
+    }
+    if successors.is_empty() { successors } else { &successors & &open_files() }
+}
+
 /// The files that this user's processes have open.
-fn open_files() -> HashSet<PathBuf> {
+fn open_files() -> BTreeSet<PathBuf> {
     let list = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
     let descriptors = list("/proc".into()).flat_map(|process| list(process.path().join("fd")));
     descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok()).collect()

@@ -35,7 +35,13 @@ pub fn undo(record: &Record, data: &[u8], custody: &mut Custody<'_>) -> Result<(
         // What someone else has deleted, or replaced by another kind of thing, stays so.
         (_, Some(now)) if now.kind() != header.facts.kind() => Ok(()),
         (Kind::State, Some(now)) if !now.is_file() => set_attributes(path, &header.facts),
-        (_, Some(now)) => custody.change(path, &now, || rewrite(record, data, &now).at(path)),
+        (_, Some(mut now)) => {
+            custody.clear(path, &now)?;
+            if record.held.is_none() {
+                now = custody.shield(path, now)?;
+            }
+            custody.change(path, &now, || rewrite(record, data, &now).at(path))
+        }
         (_, None) => Ok(()),
     }
 }
@@ -109,6 +115,7 @@ fn remove(path: &Path, now: &Facts, custody: &mut Custody<'_>) -> Result<()> {
     match fs::remove_dir(path) {
         // All that the job put there has gone, so the rest is someone else's.
         Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
+            custody.forget(now);
             custody.entry(path, now).set_left_over();
             Ok(())
         }
@@ -122,7 +129,7 @@ fn restore(record: &Record, now: Option<Facts>, custody: &mut Custody<'_>) -> Re
     match now {
         Some(now) if now.identity == old.identity => return Ok(()),
         Some(now) if now.is_directory() && old.is_directory() => {
-            custody.entry(path, &now).remove();
+            custody.forget(&now);
             return set_attributes(path, old);
         }
         // A successor that a live process has open, or our own work from an interrupted rollback.
@@ -134,7 +141,10 @@ fn restore(record: &Record, now: Option<Facts>, custody: &mut Custody<'_>) -> Re
     }
     if let Some(held) = held {
         match fs::hard_link(held, path) {
-            Ok(()) => return Ok(()),
+            Ok(()) => {
+                custody.relinked.extend((old.links == 1).then_some(old.identity));
+                return Ok(());
+            }
             // The job directory has moved to another file system.
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {}
             Err(error) => return Err(error).at(path),

@@ -18,6 +18,7 @@ fn start(job: &Job, role: &str) -> Child {
     let mut victim = Command::new(env::current_exe().unwrap())
         .args(["--exact", "interrupted::victim", "--ignored", "--nocapture"])
         .envs([("VICTIM_JOB", &job.directory), ("VICTIM_WORK", &job.work)])
+        .env("VICTIM_STATE", job.journal.state())
         .env("VICTIM_ROLE", role)
         .stdout(Stdio::piped())
         .spawn()
@@ -31,19 +32,19 @@ fn start(job: &Job, role: &str) -> Child {
 #[ignore = "the other tests here start it"]
 fn victim() {
     let Ok(role) = env::var("VICTIM_ROLE") else { return };
-    let [directory, work] =
-        ["VICTIM_JOB", "VICTIM_WORK"].map(|name| PathBuf::from(env::var_os(name).unwrap()));
+    let [directory, work, state] = ["VICTIM_JOB", "VICTIM_WORK", "VICTIM_STATE"]
+        .map(|name| PathBuf::from(env::var_os(name).unwrap()));
     if role == "agent" {
-        let journal = job::open(&directory).unwrap();
+        let journal = job::open(&directory);
         println!("{READY}");
         journal.roll_back(0).unwrap();
     } else {
         println!("{READY}");
-        change_at_random(&Process::attach(&directory, &work, 0), role == "linking writer", 100_000);
+        change_at_random(&Process::attach(&state, &work, 0), role == "linking writer", 100_000);
     }
 }
 
-fn change_at_random(process: &Process, hard_links: bool, count: usize) {
+pub fn change_at_random(process: &Process, hard_links: bool, count: usize) {
     let (mut runner, mut files, steps) = (TestRunner::default(), Vec::new(), change(hard_links));
     for fill in (0..=u8::MAX).cycle().take(count) {
         apply(process, &mut files, &steps.new_tree(&mut runner).unwrap().current(), fill);

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belay_control::layout;
-use belay_journal::{Change, Journal, Outcome, Recorder, Span, Target};
+use belay_journal::{Change, Journal, Outcome, Places, Recorder, Span, Target, Unsynced};
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Result;
 use tempfile::TempDir;
@@ -32,22 +32,29 @@ impl Job {
     pub fn on(files: &str, journal: &str) -> Self {
         let places = [files, journal].map(|parent| TempDir::new_in(parent).unwrap());
         let [work, directory] = [0, 1].map(|index| places[index].path().canonicalize().unwrap());
-        let journal = open(&directory).unwrap();
-        Self { journal, process: Process::attach(&directory, &work, 0), directory, _places: places }
+        let journal = open(&directory);
+        journal.roll_back(0).unwrap();
+        let process = Process::attach(journal.state(), &work, 0);
+        Self { journal, process, directory, _places: places }
     }
 
-    /// As after the agent's death.
+    /// As after the agent's death. A rollback must follow.
     pub fn reopen(&mut self) {
-        self.journal = open(&self.directory).unwrap();
+        self.journal = open(&self.directory);
         self.process = self.another_process(0);
     }
 
     pub fn another_process(&self, rank: u32) -> Process {
-        Process::attach(&self.directory, &self.process.work, rank)
+        Process::attach(self.journal.state(), &self.process.work, rank)
     }
 
     pub fn commit(&self, epoch: u32) {
-        self.journal.cut(epoch).unwrap().sync().unwrap();
+        self.cut(epoch).sync().unwrap();
+    }
+
+    pub fn cut(&self, epoch: u32) -> Unsynced {
+        self.journal.begin_cut(epoch).unwrap();
+        self.journal.finish_cut(epoch)
     }
 
     /// Rolls back, and expects no foreign change.
@@ -69,8 +76,8 @@ impl std::ops::Deref for Job {
     }
 }
 
-pub fn open(job: &Path) -> belay_journal::Result<Journal> {
-    Journal::open(&layout::journal(job), &layout::kept(job), job, 4)
+pub fn open(job: &Path) -> Journal {
+    Journal::open(Places { job, working_directory: job, local_images: None }, 4).unwrap()
 }
 
 pub struct Process {
@@ -87,8 +94,8 @@ fn followed(path: &CString) -> Target<'_> {
 }
 
 impl Process {
-    pub fn attach(job: &Path, work: &Path, rank: u32) -> Self {
-        let recorder = Recorder::attach(layout::journal(job).as_os_str().as_bytes(), rank).unwrap();
+    pub fn attach(state: &Path, work: &Path, rank: u32) -> Self {
+        let recorder = Recorder::attach(state.as_os_str().as_bytes(), rank).unwrap();
         Self { recorder, work: work.into() }
     }
 

@@ -53,15 +53,18 @@ pub fn change(hard_links: bool) -> impl Strategy<Value = Step> {
     ]
 }
 
-fn steps(hard_links: bool) -> impl Strategy<Value = Vec<Step>> {
-    let step = prop_oneof![
+pub fn step(hard_links: bool) -> impl Strategy<Value = Step> {
+    prop_oneof![
         40 => change(hard_links),
         4 => any::<bool>().prop_map(|commit| Step::Cut { commit }),
         2 => any::<Index>().prop_map(Step::RollBack),
         1 => Just(Step::Forget),
         1 => Just(Step::Reopen),
-    ];
-    prop::collection::vec(step, 1..80)
+    ]
+}
+
+fn steps(hard_links: bool) -> impl Strategy<Value = Vec<Step>> {
+    prop::collection::vec(step(hard_links), 1..80)
 }
 
 pub fn populate(process: &Process) {
@@ -99,7 +102,7 @@ fn play(mut job: Job, steps: &[Step]) {
     for (step, number) in steps.iter().zip(1_u8..) {
         match step {
             Step::Cut { commit } => {
-                let unsynced = job.journal.cut(number.into()).unwrap();
+                let unsynced = job.cut(number.into());
                 if *commit {
                     unsynced.sync().unwrap();
                 }
@@ -116,7 +119,12 @@ fn play(mut job: Job, steps: &[Step]) {
                 job.journal.forget(*cuts.keys().next().unwrap()).unwrap();
             }
             Step::Forget => {}
-            Step::Reopen => job.reopen(),
+            Step::Reopen => {
+                job.commit(number.into());
+                cuts.insert(u32::from(number), job.tree());
+                job.reopen();
+                job.roll_back(number.into());
+            }
             change => apply(&job, &mut files, change, number),
         }
     }
@@ -126,7 +134,7 @@ fn play(mut job: Job, steps: &[Step]) {
     }
 }
 
-fn cases(default: u32) -> ProptestConfig {
+pub fn cases(default: u32) -> ProptestConfig {
     let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
     match std::env::var_os("PROPTEST_CASES") {
         Some(_) => config,

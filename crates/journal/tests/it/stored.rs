@@ -25,14 +25,13 @@ fn a_torn_tail_is_dropped() {
     let longer = fs::read(job.segment(0)).unwrap();
     fs::write(job.segment(0), &longer[..whole.len() + 5]).unwrap();
     job.reopen();
-    job.replace("later", "x");
     job.roll_back(0);
     assert_eq!((job.read("old").as_str(), job.tree().len()), ("precious", 1));
 }
 
 #[test]
 fn damage_to_any_record_is_refused_before_files_are_touched() {
-    const END_MARK_BYTES: usize = 112;
+    const END_MARK_BYTES: usize = 128;
     let job = busy_job();
     let (tree, sound) = (job.tree(), fs::read(job.segment(0)).unwrap());
     for index in 0..sound.len() - END_MARK_BYTES {
@@ -52,7 +51,7 @@ fn another_version_is_named() {
     let mut bytes = fs::read(job.segment(0)).unwrap();
     bytes[8] = 9;
     fs::write(job.segment(0), bytes).unwrap();
-    let error = job::open(&job.directory).err().unwrap().to_string();
+    let error = job.journal.roll_back(0).unwrap_err().to_string();
     assert!(error.ends_with("0.undo has format version 9, and this Belay reads 1"), "{error}");
 }
 
@@ -60,7 +59,7 @@ fn another_version_is_named() {
 fn forgotten_lost_and_reused_epochs_are_refused() {
     let job = busy_job();
     (1..=3).for_each(|epoch| job.commit(epoch));
-    assert!(matches!(job.journal.cut(3), Err(Error::Reused { .. })));
+    assert!(matches!(job.journal.begin_cut(3), Err(Error::Reused { .. })));
     let before = job.journal.bytes();
     job.journal.forget(1).unwrap();
     assert!(job.journal.bytes() < before);
@@ -94,15 +93,16 @@ fn a_record_that_cannot_be_written_spoils_only_earlier_epochs() {
 fn a_moved_job_directory_takes_its_files_along() {
     let job = Job::new();
     let (first, second) = (job.path("first"), job.path("second"));
-    let _journal = job::open(&first).unwrap();
-    let process = Process::attach(&first, &first, 0);
+    let journal = job::open(&first);
+    journal.roll_back(0).unwrap();
+    let process = Process::attach(journal.state(), &first, 0);
     process.plant("log", "one\n");
     process.append("log", "two\n");
     job.plant("outside", "deleted");
     process.remove("../outside").unwrap();
 
     fs::rename(&first, &second).unwrap();
-    assert_eq!(job::open(&second).unwrap().roll_back(0).unwrap(), []);
+    assert_eq!(job::open(&second).roll_back(0).unwrap(), []);
     assert_eq!([job.read("second/log"), job.read("outside")], ["one\n", "deleted"]);
     assert_eq!(fs::read_dir(layout::journal(&second)).unwrap().count(), 2);
 }

@@ -92,7 +92,7 @@ fn connect(buffer: &mut [u8]) -> io::Result<Recorder> {
     let rank = link::rank().ok_or(Errno::NOTCONN)?;
     let reply = packet::receive(link::call(Request::Journal)?, buffer, drop)?;
     match reply {
-        BorrowedReply::Journal { directory } => Ok(Recorder::attach(directory, rank)?),
+        BorrowedReply::Journal { state } => Ok(Recorder::attach(state, rank)?),
         BorrowedReply::Done => Err(Errno::NOTCONN.into()),
     }
 }
