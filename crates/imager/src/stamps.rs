@@ -55,7 +55,8 @@ impl Checksums {
         let file = File::open(path).ok()?;
         let key = (file.metadata().ok().filter(|found| of(found) == stamp)?.ino(), stamp);
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let sum = known.get(&key).copied().or_else(|| checksum(file).ok())?;
+        let is_unchanged = |_: &u64| fs::metadata(path).is_ok_and(|now| of(&now) == stamp);
+        let sum = known.get(&key).copied().or_else(|| checksum(file).ok().filter(is_unchanged))?;
         known.insert(key, sum);
         Some(sum)
     }
