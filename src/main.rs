@@ -11,7 +11,9 @@ use std::process::ExitCode;
 use belay_supervisor::{Payload, Request};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Format, Target, checkpoint, clean, doctor, env, report, run, status};
+use crate::commands::{
+    Format, Target, checkpoint, clean, doctor, env, measure, report, run, status,
+};
 
 /// The library that is loaded into ranks.
 const PAYLOAD: Payload =
@@ -63,8 +65,17 @@ enum Command {
     /// Print shell exports that put Belay's provider under an ordinary `mpirun`
     #[command(after_help = env::HELP)]
     Env(Format),
+    /// Measure the machine
+    #[command(subcommand, after_help = measure::HELP)]
+    Measure(measure::Quantity),
     #[command(hide = true)]
     Agent,
+    #[command(hide = true)]
+    Node {
+        /// Started by srun
+        #[arg(long)]
+        step: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -80,6 +91,11 @@ fn main() -> ExitCode {
         Command::Report(target) => report::run(&target),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Env(format) => env::run(&format),
+        Command::Measure(quantity) => measure::run(quantity),
+        Command::Node { step } => {
+            belay_supervisor::serve_node(step, &PAYLOAD);
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Agent => Ok(belay_agent::run()),
     };
     outcome.unwrap_or_else(|problem| {

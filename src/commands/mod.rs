@@ -4,6 +4,8 @@ pub mod checkpoint;
 pub mod clean;
 pub mod doctor;
 pub mod env;
+pub mod measure;
+mod placing;
 pub mod report;
 pub mod run;
 pub mod status;

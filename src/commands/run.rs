@@ -5,19 +5,17 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use belay_supervisor::{Every, Options};
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, ValueEnum};
 
-use super::Outcome;
+use super::{Outcome, placing};
 use crate::PAYLOAD;
 
 pub const RUN_HELP: &str = "\
 Exits with the program's code, 75 when stopped with a checkpoint, or 130 after Ctrl-C.
 
-Example:
-  belay run -n 4 --every 10m -- lmp -in melt.in";
-
-/// Far more than one machine can run, and few enough that a slip of the finger does no harm.
-const MAX_RANKS: i64 = 4096;
+Examples:
+  belay run -n 4 --every 10m -- lmp -in melt.in
+  belay run --hosts n[1-5]:16 --spares 1 -- lmp -in melt.in";
 
 #[derive(Args)]
 pub struct RunArguments {
@@ -38,10 +36,10 @@ pub struct ResumeArguments {
 }
 
 #[derive(Args)]
+#[group(skip)]
 struct Flags {
-    /// The number of ranks; also -np [default: the physical cores available]
-    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    ranks: Option<u32>,
+    #[command(flatten)]
+    placing: placing::Flags,
     /// The time between checkpoints: a duration such as 90s or 10m, auto or never [default: auto]
     #[arg(long, value_name = "TIME")]
     every: Option<Every>,
@@ -82,11 +80,10 @@ enum Protocol {
 impl From<Flags> for Options {
     fn from(flags: Flags) -> Self {
         let Protocol::Feasible = flags.protocol;
-        let Flags { ranks, every, dir, max_restarts, mpi, keep, fresh, no_bind, local_dir, .. } =
-            flags;
+        let Flags { every, dir, max_restarts, mpi, keep, fresh, no_bind, local_dir, .. } = flags;
         Self {
             directory: dir,
-            ranks,
+            ranks: flags.placing.ranks,
             every,
             max_restarts,
             mpi_prefix: mpi,
@@ -94,7 +91,7 @@ impl From<Flags> for Options {
             fresh,
             no_bind,
             local_directory: local_dir,
-            placing: Default::default(),
+            placing: flags.placing.into(),
         }
     }
 }

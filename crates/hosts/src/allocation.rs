@@ -22,7 +22,10 @@ pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<HostList
         let slots = tasks.as_ref().map_or(1, |tasks: &Vec<u32>| u32::max(tasks[index], 1));
         Host { name, slots: Some(slots), ..Host::default() }
     };
-    Ok(Some(HostList { hosts: nodes.into_iter().enumerate().map(host).collect(), bare_is_one: true }))
+    Ok(Some(HostList {
+        hosts: nodes.into_iter().enumerate().map(host).collect(),
+        bare_is_one: true,
+    }))
 }
 
 /// `3,1(x2)` is 3, 1, 1.

@@ -43,9 +43,8 @@ impl HostList {
 
     /// `name` is what messages call the file.
     pub fn from_file(text: &str, name: &str) -> Result<Self, Problem> {
-        let problem = |cause| {
-            Problem::new(cause).hint("write one host a line, as `a`, `a:4` or `a slots=4`")
-        };
+        let problem =
+            |cause| Problem::new(cause).hint("write one host a line, as `a`, `a:4` or `a slots=4`");
         let mut reader = Reader::default();
         let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
         for (line, number) in lines {
@@ -175,7 +174,10 @@ fn split_count(entry: &str) -> (&str, Option<&str>) {
 
 fn slot_count(text: &str) -> Result<u32, String> {
     let count = text.parse().ok().filter(|&count| count <= MAX_RANKS_ON_HOST);
-    count.ok_or(format!("`{}` is not a count of slots up to {MAX_RANKS_ON_HOST}", text.escape_debug()))
+    count.ok_or(format!(
+        "`{}` is not a count of slots up to {MAX_RANKS_ON_HOST}",
+        text.escape_debug()
+    ))
 }
 
 #[cfg(test)]

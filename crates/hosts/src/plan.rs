@@ -95,6 +95,10 @@ impl Plan {
         self.places[index].is_gone
     }
 
+    pub fn is_spare(&self, index: usize) -> bool {
+        self.places[index].is_spare()
+    }
+
     pub fn capacity(&self, index: usize) -> Capacity {
         self.places[index].capacity
     }

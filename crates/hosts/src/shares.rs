@@ -22,12 +22,16 @@ impl Capacity {
         self.cores * self.pace
     }
 
-    /// First the time that the ranks take, which idle cores do not shorten; then the load.
+    /// How long ranks of unit work take. Idle cores do not shorten it.
+    pub fn time(&self, ranks: u32) -> f64 {
+        (f64::from(ranks) / self.speed()).max(f64::from(ranks.min(1)) / self.pace)
+    }
+
+    /// First the time, then the load.
     pub(crate) fn burden(&self, ranks: u32) -> Burden {
-        let load = f64::from(ranks) / self.speed();
         // Positive floats are ordered as their bits are; the last few hold only rounding errors.
         let key = |value: f64| (value.to_bits() + (1 << 11)) >> 12;
-        (key(load.max(1.0 / self.pace)), key(load), ranks)
+        (key(self.time(ranks)), key(f64::from(ranks) / self.speed()), ranks)
     }
 }
 

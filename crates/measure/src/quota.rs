@@ -33,8 +33,9 @@ fn tightest(mount: &Path, group: &Path) -> Option<f64> {
 
 fn limit(group: &Path) -> Option<f64> {
     let read = |name| fs::read_to_string(group.join(name)).ok();
-    let text = read("cpu.max")
-        .or_else(|| Some(format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?)))?;
+    let text = read("cpu.max").or_else(|| {
+        Some(format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?))
+    })?;
     let mut numbers = text.split_whitespace().map(|word| word.parse::<u32>().ok().map(f64::from));
     Some(numbers.next()?? / numbers.next()??)
 }

@@ -5,7 +5,6 @@
 #![deny(unsafe_code)]
 
 mod batch;
-mod cores;
 mod directory;
 mod driver;
 mod examine;
@@ -23,11 +22,12 @@ mod start;
 mod words;
 
 pub use batch::abandoned;
+pub use belay_hosts::MAX_RANKS;
 pub use directory::JobDirectory;
 pub use directory::history::{CheckpointEntry, RecoveryEntry};
 pub use directory::records::RankStatus;
 pub use examine::{Check, Findings, Verdict, examine};
-pub use fleet::Placing;
+pub use fleet::{NodeSpeed, Placing, Speeds, measure_speeds, serve_node};
 pub use inspect::{Cleaned, Report, Status, clean, report, status};
 pub use machine::{Every, Request, State};
 pub use payload::Payload;

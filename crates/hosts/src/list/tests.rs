@@ -25,7 +25,8 @@ fn the_flag_takes_counts_ranges_users_and_addresses() {
     assert_eq!(flag("a,b"), "a b");
     assert_eq!(flag("a,b,a"), "a:2 b:1");
     assert_eq!(flag("[fd00::1]:2,fd00::2,10.0.0.1:3"), "fd00::1:2 fd00::2:1 10.0.0.1:3");
-    for bad in ["", "a:", "a:x", "a:-1", "a:0", ":4", "a:4:4", "-oProxyCommand=x", "-l@a", "a:9999"] {
+    for bad in ["", "a:", "a:x", "a:-1", "a:0", ":4", "a:4:4", "-oProxyCommand=x", "-l@a", "a:9999"]
+    {
         assert!(HostList::from_flag(bad).is_err(), "{bad}");
     }
 }

@@ -84,7 +84,7 @@ proptest! {
                     prop_assert!(old.is_gone || relieved);
                 },
             }
-            let mut seated = Vec::new();
+            let mut seated = Vec::<Rank>::new();
             for place in &plan.places {
                 prop_assert!(place.ranks.iter().all(|&rank| place.suits(needed(rank))));
                 seated.extend(&place.ranks);

@@ -1,60 +1,228 @@
 //! The job's hosts: starts a node controller on each, and decides which ranks sit where.
 
+mod call;
+mod habits;
+mod muster;
+mod node;
+mod record;
+mod returning;
+mod roster;
+mod rsh;
+mod seating;
+mod sizing;
+mod speeds;
+mod srun;
+mod wire;
+mod work;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use belay_control::node::Job;
-use belay_control::seating::Seating;
-use belay_control::{Epoch, NodeId, Problem};
+use belay_control::{NodeId, Problem, processor};
 use belay_crew::Member;
+use belay_hosts::{Place, Plan};
+use belay_net::Address;
 
+use self::call::{Audience, Call};
+use self::muster::Muster;
+pub use self::node::serve_node;
+use self::record::HostsRecord;
+use self::returning::Search;
+pub use self::roster::Placing;
+use self::roster::{Roster, Source};
+use self::sizing::{Measures, Sizing};
+pub use self::speeds::{NodeSpeed, Speeds, measure_speeds};
+use self::wire::{Habits, Invitation, Work};
+pub use self::work::PROBE;
+use crate::directory::LOG;
 use crate::driver::Inbox;
-use crate::{cores, process};
+use crate::process;
 
-/// The flags that say where a job runs.
-#[derive(Default)]
-pub struct Placing {}
+/// For `ssh` and `srun` to end after their nodes.
+const PARTING_LIMIT: Duration = Duration::from_secs(2);
+/// `srun` would wait for a dead node for as long as Slurm does.
+const PARTING_LIMIT_AFTER_LOSS: Duration = Duration::from_millis(200);
 
 pub struct Fleet {
-    ranks: u32,
+    job: Job,
+    roster: Roster,
+    audience: Audience,
+    nodes: BTreeMap<NodeId, Node>,
+    next_node: NodeId,
+    plan: Plan,
+    /// The one `srun` of all nodes.
+    step: Option<Call>,
+    /// By the number that the host would return with, each with the node that it was.
+    searches: BTreeMap<NodeId, (Search, NodeId)>,
+    /// For the next seating to pass on.
+    notices: Vec<String>,
+    is_recorded: bool,
+}
+
+struct Node {
+    host: String,
+    /// In the plan.
+    place: usize,
+    /// None for the supervisor's own controller, and for a host that never answered.
+    address: Option<Address>,
+    /// Its own `ssh`.
+    call: Option<Call>,
+    /// How often its host has been lost.
+    losses: u32,
 }
 
 impl Fleet {
     /// Returns once every host has answered and passed its checks. `job.ranks` is not used.
     /// A host that was lost and has been started again is posted as `Message::NodeReturned`.
     pub fn start(
-        _placing: &Placing,
+        placing: &Placing,
         ranks: Option<u32>,
-        _job: &Job,
-        _inbox: Inbox,
+        job: &Job,
+        inbox: Inbox,
     ) -> Result<Self, Problem> {
-        Ok(Self { ranks: ranks.unwrap_or_else(cores::available) })
+        let (earlier, needs) = HostsRecord::read(job).map(|it| (it.roster, it.needs)).unzip();
+        let roster = Roster::choose(placing, earlier.as_ref())?;
+        let log = job.directory.join(LOG);
+        let mut fleet = Self {
+            job: job.clone(),
+            roster,
+            audience: Audience { inbox, log, knows_of_termination: Default::default() },
+            nodes: BTreeMap::new(),
+            next_node: 0,
+            plan: Plan::new(Vec::new(), &[], Default::default()),
+            step: None,
+            searches: BTreeMap::new(),
+            notices: Vec::new(),
+            is_recorded: false,
+        };
+        if fleet.roster.source == Source::ThisMachine
+            && earlier.is_some_and(|it| matches!(it.source, Source::Slurm | Source::Pbs))
+        {
+            let own = process::host_name();
+            fleet.notices.push(format!("this is outside an allocation, so all ranks run on {own}"));
+        }
+        let (places, sizing) = match fleet.roster.is_this_machine() {
+            true => fleet.stay_home(ranks)?,
+            false => fleet.muster(ranks)?,
+        };
+        fleet.job.ranks = sizing.ranks;
+        fleet.plan = Plan::new(places, &sizing.shares, needs.unwrap_or_default());
+        if !fleet.roster.is_this_machine() {
+            let absent = fleet.nodes.iter().filter(|(_, node)| node.address.is_none());
+            Vec::from_iter(absent.map(|(&id, _)| id)).into_iter().for_each(|id| fleet.lose(id));
+        }
+        Ok(fleet)
+    }
+
+    fn stay_home(&mut self, ranks: Option<u32>) -> Result<(Vec<Place>, Sizing), Problem> {
+        let hosts = &self.roster.list.hosts;
+        let own = Measures { cores: belay_measure::usable_cores(), speed: None };
+        let mut sizing = sizing::size(&self.roster, &vec![Some(own); hosts.len()], ranks)?;
+        sizing.shares = vec![sizing.ranks];
+        let place = Place::new(sizing.capacities[0], processor::instruction_sets());
+        self.enrol(process::host_name(), None, None);
+        Ok((vec![place], sizing))
+    }
+
+    fn muster(&mut self, ranks: Option<u32>) -> Result<(Vec<Place>, Sizing), Problem> {
+        let (work, _probe) = Work::pack(&self.job)?;
+        let invitation = Invitation { habits: Habits::own(), work: Some(work) };
+        let mut muster = Muster::call(&self.roster, &self.build(), &invitation);
+        self.notices.extend(muster.check(&self.roster)?);
+        let speeds = sizing::goes_by_speed(&self.roster).then(|| muster.measure());
+        let measures = muster.hosts.iter().enumerate().map(|(index, host)| {
+            let speed = speeds.as_ref().and_then(|speeds| speeds[index]);
+            Some(Measures { cores: host.as_ref().ok()?.greeting.cores, speed })
+        });
+        let sizing = sizing::size(&self.roster, &Vec::from_iter(measures), ranks)?;
+
+        muster.calls.iter().for_each(|call| call.serve(&self.audience));
+        let mut calls: Vec<_> = muster.calls.drain(..).map(Some).collect();
+        self.step = calls.first_mut().filter(|_| self.roster.uses_srun).and_then(Option::take);
+        let mut places = Vec::new();
+        for (index, attendee) in muster.hosts.drain(..).map(Result::ok).enumerate() {
+            let call = attendee.as_ref().and_then(|it| calls[it.call].take());
+            let (address, sets) =
+                attendee.map(|it| (it.greeting.address, it.greeting.instruction_sets)).unzip();
+            self.enrol(self.roster.list.hosts[index].name.clone(), address.flatten(), call);
+            places.push(Place::new(sizing.capacities[index], sets.unwrap_or_default()));
+        }
+        Ok((places, sizing))
+    }
+
+    fn enrol(&mut self, host: String, address: Option<Address>, call: Option<Call>) {
+        let node = Node { host, place: self.nodes.len(), address, call, losses: 0 };
+        self.nodes.insert(self.next_node, node);
+        self.next_node += 1;
+    }
+
+    fn build(&self) -> String {
+        wire::build(&self.job.payload.file_name().unwrap_or_default().to_string_lossy())
     }
 
     pub fn ranks(&self) -> u32 {
-        self.ranks
+        self.job.ranks
     }
 
     /// Working nodes first, then spares in the order in which they would be used. None if the job
     /// runs on this machine alone, as node 0, under a controller inside the supervisor.
     pub fn members(&self) -> Vec<Member> {
-        Vec::new()
+        let mut present: Vec<_> = self.present().collect();
+        present.sort_by_key(|(_, node)| (self.plan.is_spare(node.place), node.place));
+        let member = |(node, Node { host, address, .. }): (NodeId, &Node)| {
+            Some(Member { node, host: host.clone(), address: address.clone()? })
+        };
+        present.into_iter().filter_map(member).collect()
     }
 
-    /// For a launch from `epoch`: ranks stay where they were, unless that node is gone or is to be
-    /// left. Also gives what the user should be told.
-    pub fn seat(&mut self, _epoch: Epoch) -> Result<(Seating, Vec<String>), Problem> {
-        Ok((Seating::alone(process::host_name(), self.ranks), Vec::new()))
+    fn present(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        let nodes = self.nodes.iter().map(|(&id, node)| (id, node));
+        nodes.filter(|(_, node)| !self.plan.is_gone(node.place))
     }
 
-    pub fn host(&self, _node: NodeId) -> String {
-        process::host_name()
+    pub fn host(&self, node: NodeId) -> String {
+        self.nodes.get(&node).map_or_else(|| format!("node {node}"), |node| node.host.clone())
     }
 
-    pub fn lose(&mut self, _node: NodeId) {}
-
-    /// Checks that the job could do without this host, and names its nodes. Changes nothing.
-    pub fn can_leave(&self, host: &str) -> Result<Vec<NodeId>, Problem> {
-        Err(Problem::new(format!("the job has nowhere to go from {host}")))
+    /// Unless it is Slurm's, its host is then tried again in the background.
+    pub fn lose(&mut self, id: NodeId) {
+        let context = (self.job.clone(), self.build(), self.audience.clone());
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        node.call = None;
+        if self.plan.is_gone(node.place) {
+            return;
+        }
+        self.plan.remove(node.place);
+        node.losses += 1;
+        let mut roster = self.roster.clone();
+        roster.list.hosts.retain(|host| host.name == node.host);
+        if !roster.uses_srun && !roster.list.hosts.is_empty() && !self.roster.is_this_machine() {
+            let search = Search::start(roster, self.next_node, node.losses, context);
+            self.searches.insert(self.next_node, (search, id));
+            self.next_node += 1;
+        }
     }
 
-    /// These nodes are never seated again, and their host is not started again.
-    pub fn leave(&mut self, _nodes: &[NodeId]) {}
+    /// Makes a spare of the member of a `Message::NodeReturned`.
+    pub fn welcome(&mut self, member: &Member) {
+        let Some((search, former)) = self.searches.remove(&member.node) else { return };
+        let Some((call, instruction_sets)) = search.found() else { return };
+        call.serve(&self.audience);
+        let Node { place, losses, .. } = self.nodes[&former];
+        self.plan.add(Place::new(self.plan.capacity(place), instruction_sets));
+        let (host, address) = (member.host.clone(), Some(member.address.clone()));
+        let node = Node { host, place: self.nodes.len(), address, call: Some(call), losses };
+        self.nodes.insert(member.node, node);
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        let waits_in_vain = self.step.is_some()
+            && self.nodes.values().any(|node| node.losses > 0 && node.address.is_some());
+        let calls = self.nodes.values_mut().filter_map(|node| node.call.take());
+        let patience = if waits_in_vain { PARTING_LIMIT_AFTER_LOSS } else { PARTING_LIMIT };
+        call::hang_up(calls.chain(self.step.take()), patience);
+    }
 }

@@ -1,0 +1,42 @@
+//! `belay measure`.
+
+use belay_supervisor::{NodeSpeed, Speeds, measure_speeds};
+use clap::Subcommand;
+
+use super::{Format, Outcome, placing};
+use crate::PAYLOAD;
+
+pub const HELP: &str = "Example:\n  belay measure speed --hosts n[1-4] -n 64";
+
+#[derive(Subcommand)]
+pub enum Quantity {
+    /// Each node's relative speed with all its cores busy, and the ranks that it would get
+    #[command(after_help = HELP)]
+    Speed {
+        #[command(flatten)]
+        placing: placing::Flags,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub fn run(Quantity::Speed { placing, format }: Quantity) -> Outcome {
+    let ranks = placing.ranks;
+    format.print(&measure_speeds(&placing.into(), ranks, &PAYLOAD)?, describe)
+}
+
+fn describe(Speeds { nodes, efficiency, equal_efficiency }: &Speeds) -> Vec<String> {
+    let width = nodes.iter().map(|node| node.host.len()).fold("host".len(), usize::max);
+    let row = |NodeSpeed { host, speed, cores, availability, core_speed, ranks }: &NodeSpeed| {
+        let free = 100.0 * availability;
+        format!("{host:width$}{speed:7.2}{cores:8.2}{free:5.0}%{core_speed:12.2}{ranks:7}")
+    };
+    let mut lines = vec![format!("{:width$}  speed   cores  free  core speed  ranks", "host")];
+    lines.extend(nodes.iter().map(row));
+    lines.push(format!(
+        "these ranks would use {:.0}% of the nodes' speed; equal shares at most {:.0}%",
+        100.0 * efficiency,
+        100.0 * equal_efficiency
+    ));
+    lines
+}
