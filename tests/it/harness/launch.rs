@@ -25,6 +25,12 @@ impl Launch {
         Self { ranks, ..self }
     }
 
+    /// Runs on pretended hosts such as `a:2,b:2`, which are all this machine. Set `ranks` too.
+    pub fn hosts(self, list: &str) -> Self {
+        let rsh = self.site.local_rsh();
+        self.flags(["--hosts", list, "--rsh", &rsh])
+    }
+
     pub fn every(self, interval: &str) -> Self {
         Self { every: interval.into(), ..self }
     }

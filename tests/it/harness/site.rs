@@ -102,6 +102,23 @@ impl Site {
         Launch::new(self.clone(), program.as_ref())
     }
 
+    /// An `--rsh` that runs its command here, with `BELAY_TEST_HOST` set. It first sources the
+    /// working directory's `login-HOST`, if there is one.
+    pub fn local_rsh(&self) -> String {
+        let script = r#"export BELAY_TEST_HOST=$1; shift; login=$BELAY_TEST_SITE/work/login-$BELAY_TEST_HOST
+            [ ! -e "$login" ] || . "$login"; eval exec "$*""#;
+        format!("sh -c '{script}' rsh")
+    }
+
+    /// The controller and agent of a host of [`Site::local_rsh`], the controller first.
+    pub fn host_processes(&self, host: &str) -> Vec<Process> {
+        let setting = format!("BELAY_TEST_HOST={host}");
+        let mut found = self.processes();
+        found.retain(|it| process::inherited(it.pid, setting.as_bytes()));
+        found.sort_by_key(|it| !it.command_line().contains("belay node"));
+        found
+    }
+
     /// `belay resume`, with these flags.
     pub fn resume(&self, flags: &[&str]) -> Job {
         self.spawn(self.belay().arg("resume").arg(self.job_directory()).args(flags))

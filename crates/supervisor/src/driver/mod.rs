@@ -149,6 +149,7 @@ impl Driver {
             Message::Request(caller, request) => self.on_request(caller, request),
             Message::NodeReturned(member) => {
                 self.say(&format!("{} is back, as a spare", member.host));
+                self.parts.fleet.welcome(&member);
                 self.crew.add_spare(member);
             }
             Message::EndsAt(at) => {

@@ -34,7 +34,6 @@ use self::roster::{Roster, Source};
 use self::sizing::{Measures, Sizing};
 pub use self::speeds::{NodeSpeed, Speeds, measure_speeds};
 use self::wire::{Habits, Invitation, Work};
-pub use self::work::PROBE;
 use crate::directory::LOG;
 use crate::driver::Inbox;
 use crate::process;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, process, thread};
 
 use belay_control::{Problem, processor, stream};
-use belay_crew::Controller;
+use belay_crew::{Controller, Parting};
 use belay_measure::speed::Speed;
 use belay_net::Reach;
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -59,7 +59,11 @@ pub fn serve_node(is_step: bool, payload: &Payload) {
             process::exit(0);
         }
     });
-    controller.map(Controller::serve);
+    if let Some((controller, work)) = controller.zip(invitation.work)
+        && controller.serve() == Parting::Abandoned
+    {
+        crate::abandoned(&work.job);
+    }
 }
 
 fn open(work: &Work, payload: &Payload) -> Result<Controller, Problem> {

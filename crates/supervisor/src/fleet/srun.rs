@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use belay_control::Problem;
@@ -102,9 +102,5 @@ fn command(nodes: &[&str]) -> Command {
 
 /// The environment still names the nodes that have failed since the script began.
 fn still_allocated() -> Option<Vec<String>> {
-    let mut scontrol = Command::new("scontrol");
-    scontrol.args(["--oneliner", "show", "job"]).arg(env::var_os("SLURM_JOB_ID")?);
-    let output = scontrol.stdin(Stdio::null()).output().ok()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    names::expand(text.split(' ').find_map(|word| word.strip_prefix("NodeList="))?).ok()
+    names::expand(&belay_slurm::Allocation::current()?.facts().ok()?.nodes).ok()
 }
