@@ -33,6 +33,12 @@ fn all_kinds_survive_kills_on_shared_cores(mpi: &Mpi) {
     survives_kills(Site::new().run(mpi.compile("messages.c")).ranks(more_ranks_than_cores()));
 }
 
+on_each_mpi!(all_kinds_survive_kills_over_tcp);
+fn all_kinds_survive_kills_over_tcp(mpi: &Mpi) {
+    let launch = Site::new().run(mpi.compile("messages.c")).ranks(more_ranks_than_cores());
+    survives_kills(launch.env("FI_BELAY_SHARED_MEMORY", "no"));
+}
+
 #[test]
 fn long_messages_survive_kills_without_direct_copies() {
     let program = need!(Flavor::OpenMpi4).compile("messages.c");

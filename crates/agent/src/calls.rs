@@ -98,11 +98,10 @@ impl Caller {
     pub fn answer(&self, reply: &Reply, attached: &[BorrowedFd<'_>]) {
         let _ = packet::send(&self.socket, &mut vec![0; packet::MAX_BYTES], reply, attached);
     }
+}
 
-    fn has_hung_up(&self) -> bool {
-        let mut entries = [PollFd::new(&self.socket, PollFlags::empty())];
-        poll(&mut entries, Some(&Timespec::default())) == Ok(1)
-    }
+pub fn has_hung_up(socket: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }
 
 fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
@@ -150,7 +149,7 @@ fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
 impl Node<'_> {
     fn answer(&mut self, rank: Rank, request: Request, caller: Caller) {
         // A call may outlive its process, and even its incarnation.
-        let Some(slot) = self.slots.get_mut(&rank).filter(|_| !caller.has_hung_up()) else {
+        let Some(slot) = self.slots.get_mut(&rank).filter(|_| !has_hung_up(&caller.socket)) else {
             return;
         };
         match request {
@@ -194,7 +193,7 @@ impl Node<'_> {
                 let real = owner.and_then(Slot::mpi_pid).map_or(pid, |process| process.0);
                 let _ = packet::send(&caller.socket, &mut [0; 8], &real, &[]);
             }
-            Request::Restored => self.restored(rank, &caller),
+            Request::Wiring { is_restored } => self.wire(rank, is_restored, &caller),
             Request::Parked { epoch } => self.parked(rank, epoch, caller),
             Request::NotParked { .. } | Request::Made { .. } | Request::Stack => {
                 unreachable!("`greet` takes these")
@@ -235,11 +234,7 @@ impl Node<'_> {
         self.in_background(
             move || services.connect(rank, pid, &launcher),
             move |node, connection| {
-                let (Some(slot), Some(incarnation)) =
-                    (node.slots.get_mut(&rank), &node.incarnation)
-                else {
-                    return;
-                };
+                let Some(slot) = node.slots.get_mut(&rank) else { return };
                 let connection = connection.and_then(|connection| {
                     let known = connection
                         .socket
@@ -249,11 +244,8 @@ impl Node<'_> {
                 });
                 match connection {
                     Ok(belay_pmi::Connection { environment, socket }) => {
-                        let attached =
-                            [&incarnation.wiring.shared_memory].into_iter().chain(&socket);
-                        let reply =
-                            Reply::Joined { placement: incarnation.wiring.placement, environment };
-                        caller.answer(&reply, &attached.map(AsFd::as_fd).collect::<Vec<_>>());
+                        let attached = socket.as_ref().map(AsFd::as_fd);
+                        caller.answer(&Reply::Joined { environment }, attached.as_slice());
                     }
                     Err(problem) => {
                         slot.unanswered.push(caller.socket);

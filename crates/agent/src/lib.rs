@@ -22,6 +22,7 @@ mod recovery;
 mod slot;
 mod staging;
 mod storage;
+mod switchboard;
 mod symbols;
 mod system;
 mod tee;

@@ -9,6 +9,7 @@ pub mod cores;
 pub mod layout;
 pub mod lease;
 pub mod limits;
+pub mod line;
 pub mod node;
 pub mod packet;
 pub mod parked;

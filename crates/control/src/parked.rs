@@ -33,7 +33,7 @@ pub struct Piece {
 #[derive(Debug, Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a parked rank cannot allocate")]
 pub enum Instruction {
-    /// Send these descriptors, with `true`.
+    /// Send these descriptors but for the provider's, with a `[bool; BATCH]` of those sent.
     Lend([Option<i32>; BATCH]),
     /// Map the attached staging area, unless it is the one already mapped. Answer whether it is.
     Map {

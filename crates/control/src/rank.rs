@@ -61,9 +61,10 @@ pub enum Request {
     /// The rank has passed the epoch without a snapshot. A packet with the reason follows, and
     /// the agent hangs up once it has taken note.
     NotParked { epoch: Epoch },
-    /// The rank is back. Answered by a [`Placement`] with the node's shared memory, then by each
-    /// rank that has exited as an `Option<Rank>`, then by `None`.
-    Restored,
+    /// The rank has joined, or is back. Answered by a [`Placement`] with the node's shared memory
+    /// and perhaps a [line](crate::line). Two lists follow, a packet for each `Some(Rank)` and one
+    /// for `None`: the node's ranks, and the job's that have exited.
+    Wiring { is_restored: bool },
     /// A packet with the caller's return addresses follows, innermost first.
     Stack,
     /// Answered by the kernel's id, as an `i32`, for what may be a restored rank's old one.
@@ -82,9 +83,8 @@ pub enum Reply {
     },
     /// [`crate::parked::TakeoverStep`]s follow.
     TakeOver,
-    /// With the node's shared memory and, for PMI-1, the socket to its server.
+    /// For PMI-1, with the socket to its server.
     Joined {
-        placement: Placement,
         environment: Vec<(OsString, OsString)>,
     },
 }
@@ -97,10 +97,12 @@ pub enum BorrowedReply<'a> {
 }
 
 /// Where a rank stands in one incarnation of its job.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Placement {
     pub token: u64,
     pub ranks: u32,
     pub incarnation: u32,
     pub shares_cores: bool,
+    /// If not, even the ranks of one node talk over TCP.
+    pub shares_memory: bool,
 }

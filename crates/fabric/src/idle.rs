@@ -148,6 +148,12 @@ impl Node {
         self.idleness.may_have_sleepers = true;
         let moved = self.progress();
         self.idleness.fruitless_polls = 0;
-        if moved || self.engine.snapshot_due().is_some() { Rest::None } else { Rest::Sleep(nap) }
+        if moved || self.engine.snapshot_due().is_some() {
+            return Rest::None;
+        }
+        if longest > NAP {
+            self.prepare_sockets_for_sleep();
+        }
+        Rest::Sleep(nap)
     }
 }

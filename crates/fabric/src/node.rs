@@ -9,12 +9,14 @@ use crate::idle::Idleness;
 use crate::link::Link;
 use crate::lock::Lock;
 use crate::tables::Operation;
+use crate::traffic::Pace;
 use crate::{Snapshot, Wiring, complain};
 
 pub struct Node {
     pub engine: Engine<Operation>,
     pub link: Link,
     pub idleness: Idleness,
+    pub pace: Pace,
     snapshot: Option<Snapshot>,
 }
 
@@ -62,6 +64,15 @@ pub fn with<T>(action: impl FnOnce(&mut Node) -> T) -> T {
     result
 }
 
+/// As [`with`], unless the lock is held. What `look` sees is not from before a restore.
+pub fn try_with<T>(action: impl FnOnce(&mut Node), look: impl FnOnce(&mut Node) -> T) -> Option<T> {
+    let mut node = NODE.try_lock()?;
+    let node = node.as_mut()?;
+    action(node);
+    node.snapshot_if_due();
+    Some(look(node))
+}
+
 /// Snapshots `epoch` now or, if the provider is busy, as it finishes. Safe in a signal handler.
 pub fn request_snapshot(epoch: Epoch) {
     REQUESTED.fetch_max(epoch, Ordering::Relaxed);
@@ -75,13 +86,17 @@ pub fn request_snapshot(epoch: Epoch) {
 impl Node {
     fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
         let engine = Engine::new(&link, link.me(), link.geometry());
-        Self { engine, link, idleness: Idleness::default(), snapshot }
+        let pace = Pace::new(link.geometry().lanes);
+        Self { engine, link, idleness: Idleness::default(), pace, snapshot }
     }
 
     /// Says whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        let moved = self.engine.progress(&mut self.link);
+        let mut moved = self.engine.progress(&mut self.link);
+        if self.link.sockets.watch().is_some() {
+            moved |= self.serve_sockets(moved);
+        }
         if moved {
             self.note_activity();
         } else {
@@ -102,15 +117,17 @@ impl Node {
     #[cold]
     fn take_snapshot(&mut self, epoch: Epoch) {
         self.engine.save(&self.link, epoch);
-        let Some(wiring) = self.snapshot.and_then(|snapshot| snapshot(epoch)) else { return };
+        let owns = |descriptor| self.link.sockets.owns(descriptor);
+        let Some(wiring) = self.snapshot.and_then(|take| take(epoch, &owns)) else { return };
         // A request that came while the image was being taken belongs to the old incarnation.
         REQUESTED.store(epoch, Ordering::Relaxed);
         let exited = wiring.exited.iter().map(|rank| *rank as usize);
         if let Err(errno) = self.link.rewire(wiring) {
             let number = errno.raw_os_error();
-            complain(format_args!("cannot map the shared memory after a restore (errno {number})"));
+            complain(format_args!("cannot set up the links after a restore (errno {number})"));
             std::process::abort();
         }
+        self.pace.restart();
         self.engine.restore(&mut self.link, exited);
     }
 }

@@ -1,6 +1,6 @@
 //! The provider's settings, which are environment variables in libfabric's style.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
 
 use crate::sys::{FI_PARAM_BOOL, fi_param_type, fi_provider};
 
@@ -12,15 +12,27 @@ type Define = unsafe extern "C" fn(
     ...
 ) -> c_int;
 
+fn is_on(value: &OsStr) -> bool {
+    !["0", "no", "off", "false"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}
+
 pub fn allows_direct_copy() -> bool {
-    let value = std::env::var("FI_BELAY_DIRECT_COPY").unwrap_or_default().to_lowercase();
-    !["0", "no", "off", "false"].contains(&value.as_str())
+    is_on(&std::env::var_os("FI_BELAY_DIRECT_COPY").unwrap_or_default())
+}
+
+/// The agent reads this one, from the job's environment, since it must open its switchboard.
+pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
+    let setting = environment.iter().rfind(|(name, _)| name == "FI_BELAY_SHARED_MEMORY");
+    setting.is_none_or(|(_, value)| is_on(value))
 }
 
 /// Lists the settings in `fi_info -e`. The library is not linked to libfabric, as it is also loaded
 /// into processes that have none.
 pub fn declare(provider: *const fi_provider) {
-    let help = c"Copy long messages straight between processes, not in fragments (default: yes)";
+    let settings = [
+        (c"direct_copy", c"Copy long messages straight between processes (default: yes)"),
+        (c"shared_memory", c"Under `belay run`, use it within a node, not TCP (default: yes)"),
+    ];
     // SAFETY: nothing new is loaded; the function has this signature in every libfabric; the
     // provider and the strings are static.
     unsafe {
@@ -30,7 +42,9 @@ pub fn declare(provider: *const fi_provider) {
         }
         let define = libc::dlsym(library, c"fi_param_define".as_ptr());
         if let Some(define) = std::mem::transmute::<*mut c_void, Option<Define>>(define) {
-            define(provider, c"direct_copy".as_ptr(), FI_PARAM_BOOL, help.as_ptr());
+            for (name, help) in settings {
+                define(provider, name.as_ptr(), FI_PARAM_BOOL, help.as_ptr());
+            }
         }
         libc::dlclose(library);
     }

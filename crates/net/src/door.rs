@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -26,6 +26,19 @@ const OUT_OF_DESCRIPTORS_PAUSE: Duration = Duration::from_millis(10);
 pub enum Reach {
     Loopback,
     Network,
+}
+
+impl Reach {
+    /// What the doors of nodes on these hosts need, as judged on one of them.
+    pub fn among<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Self {
+        let (system, hosts) = (rustix::system::uname(), Vec::from_iter(hosts));
+        let is_here = |host: &&str| {
+            host.as_bytes() == system.nodename().to_bytes()
+                || *host == "localhost"
+                || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
+        if hosts.len() == 1 || hosts.iter().all(is_here) { Self::Loopback } else { Self::Network }
+    }
 }
 
 /// Listens until it is dropped.

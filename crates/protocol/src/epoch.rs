@@ -77,6 +77,11 @@ impl Sequence {
         (self.0.wrapping_sub(earlier.0) & !WRITTEN) as usize
     }
 
+    #[inline]
+    pub fn is_before(self, other: Self) -> bool {
+        (1..WRITTEN as usize / 2).contains(&other.since(self))
+    }
+
     /// Its place in a ring of `slots`, a power of two.
     #[inline]
     pub fn index(self, slots: usize) -> usize {

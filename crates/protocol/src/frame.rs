@@ -3,6 +3,7 @@
 
 #![expect(clippy::cast_possible_truncation, reason = "fields are cut out of 64-bit words")]
 
+use crate::layout::LINE_BYTES;
 use crate::{Address, Envelope, Machine};
 
 /// Where a tiny message's payload starts in its frame.
@@ -17,6 +18,14 @@ pub(crate) type TransferId = u64;
 pub(crate) struct Chunk {
     pub offset: usize,
     pub length: usize,
+}
+
+impl Chunk {
+    /// What it takes up in the area, and on a connection.
+    #[inline]
+    pub fn padded_length(self) -> usize {
+        self.length.next_multiple_of(LINE_BYTES)
+    }
 }
 
 /// A receiver's invitation to the sender to write one part of a long message itself.
@@ -97,6 +106,16 @@ fn head(kind: u8, envelope: &Envelope, tiny_length: usize) -> u64 {
 }
 
 impl Frame {
+    #[inline]
+    pub fn chunk(&self) -> Option<Chunk> {
+        match *self {
+            Self::Push { chunk, .. } | Self::More { chunk } | Self::Piece { chunk, .. } => {
+                Some(chunk)
+            }
+            _ => None,
+        }
+    }
+
     /// Writes all but the stamp and a tiny payload.
     #[inline(always)]
     pub fn write(&self, machine: &mut impl Machine, slot: Address) {
@@ -177,7 +196,7 @@ impl Frame {
             kind::PULL => Self::Pull { id: word(2), length: size(3) },
             kind::PIECE => Self::Piece { id: word(2), chunk: chunk(3) },
             kind::DONE => Self::Done { id: word(2) },
-            _ => panic!("the shared memory was overwritten: a frame is of kind {kind}"),
+            _ => panic!("a frame was overwritten: it is of kind {kind}"),
         }
     }
 }

@@ -13,6 +13,7 @@ mod layout;
 mod machine;
 mod matching;
 mod message;
+mod note;
 mod ring;
 mod safeguard;
 #[cfg(test)]

@@ -37,7 +37,18 @@ pub trait Machine {
     fn read(&self, from: Address, into: &mut [u8]);
     fn append(&self, from: Region, onto: &mut Vec<u8>);
     fn write(&mut self, to: Address, bytes: &[u8]);
+    /// The two places may overlap.
     fn copy(&mut self, to: Address, from: Address, length: usize);
+
+    /// Whether `peer` is reached over a connection in this incarnation. If so, it is passed only
+    /// to the next three.
+    fn is_remote(&self, peer: Peer) -> bool;
+    /// Asks for a connection, unless that has been done. The engine is told when there is one.
+    fn dial(&mut self, peer: Peer);
+    /// Writes as much as the connection takes now. If it has broken, the engine is told later.
+    fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize;
+    /// Reads what has come, likewise.
+    fn collect(&mut self, peer: Peer, parts: &[Region]) -> usize;
 
     /// The shared memory in which `peer` receives.
     fn segment(&self, peer: Peer) -> Address;

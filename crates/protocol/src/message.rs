@@ -2,7 +2,9 @@
 
 use crate::{Address, Peer};
 
+/// Laid out as an `iovec`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Region {
     pub address: Address,
     pub length: usize,

@@ -31,10 +31,10 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn open(machine: &mut impl Machine, layout: &Layout, peer: Peer) -> Self {
+    pub fn open(machine: &mut impl Machine, layout: &Layout, me: Peer, peer: Peer) -> Self {
         let geometry = layout.geometry;
         Self {
-            lane: call(machine, layout, peer),
+            lane: call(machine, layout, me, peer),
             sent: Sequence::FIRST,
             acknowledged: Sequence::FIRST,
             area_bytes: geometry.area_bytes,
@@ -45,8 +45,16 @@ impl Writer {
         }
     }
 
-    pub fn claim_word(&self) -> Address {
-        self.lane.claim()
+    pub fn lane(&self) -> Lane {
+        self.lane
+    }
+
+    pub fn sent(&self) -> Sequence {
+        self.sent
+    }
+
+    pub fn acknowledged(&self) -> Sequence {
+        self.acknowledged
     }
 
     /// Whether a frame of a message fits, with `bytes` in the area.
@@ -149,8 +157,8 @@ impl Writer {
     }
 
     /// Sends the saved frames again, through fresh memory. Does not allocate.
-    pub fn restore(&mut self, machine: &mut impl Machine, layout: &Layout, peer: Peer) {
-        self.lane = call(machine, layout, peer);
+    pub fn restore(&mut self, machine: &mut impl Machine, layout: &Layout, me: Peer, peer: Peer) {
+        self.lane = call(machine, layout, me, peer);
         if !Safeguard::UnacknowledgedFramesAreSaved.holds() {
             return;
         }
@@ -170,8 +178,11 @@ impl Writer {
     }
 }
 
-/// Tells `peer` to watch this rank's lane.
-fn call(machine: &mut impl Machine, layout: &Layout, peer: Peer) -> Lane {
+/// Finds the lane that leads to `peer`, and tells a peer on this node to watch it.
+fn call(machine: &mut impl Machine, layout: &Layout, me: Peer, peer: Peer) -> Lane {
+    if machine.is_remote(peer) {
+        return layout.lane(machine.segment(me), peer);
+    }
     let (segment, lane) = (machine.segment(peer), machine.lane_at(peer));
     let mut add = |at, amount| loop {
         let old = machine.load(at);
@@ -204,6 +215,16 @@ impl Reader {
     }
 
     #[inline]
+    pub fn consumed(&self) -> Sequence {
+        self.consumed
+    }
+
+    #[inline]
+    pub fn advance(&mut self) {
+        self.consumed = self.consumed.next();
+    }
+
+    #[inline]
     pub fn locate(&mut self, chunk: Chunk) -> Region {
         self.next_offset = Some((chunk.offset + chunk.length).next_multiple_of(LINE_BYTES));
         Region { address: self.lane.area() + chunk.offset, length: chunk.length }
@@ -227,7 +248,7 @@ impl Reader {
     /// Gives the frame's slot and payload back to the sender.
     #[inline]
     pub fn consume(&mut self, machine: &mut impl Machine, epochs: &Epochs) {
-        self.consumed = self.consumed.next();
+        self.advance();
         self.acknowledge(machine, epochs);
     }
 

@@ -9,6 +9,7 @@ pub(crate) enum Safeguard {
     /// Rule 3.
     UnacknowledgedFramesAreSaved,
     DirectCopiesRestart,
+    GapsAreSentAgain,
     #[cfg(test)]
     ExitWaitsForAcknowledgements,
     #[cfg(test)]

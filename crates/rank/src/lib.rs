@@ -13,6 +13,7 @@ mod snapshot;
 mod stack;
 mod takeover;
 mod thread;
+mod wiring;
 mod x86_64;
 
 use std::ffi::{c_char, c_int};

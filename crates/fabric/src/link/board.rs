@@ -86,6 +86,19 @@ impl Board<'_> {
     }
 }
 
+/// Wakes the threads of a segment's owner, without the provider's lock.
+#[derive(Clone, Copy)]
+pub struct Bell(pub(super) Address);
+
+impl Bell {
+    /// # Safety
+    /// The process has not been restored since the bell was made.
+    pub unsafe fn ring(self) {
+        // SAFETY: segments stay mapped until a restore.
+        unsafe { Board::at(self.0) }.wake_now();
+    }
+}
+
 /// A sleep that has been announced, to be taken without the provider's lock.
 pub struct Nap {
     word: Address,

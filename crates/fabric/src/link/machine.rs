@@ -67,6 +67,24 @@ impl Machine for Link {
         copy(to, from, length);
     }
 
+    fn is_remote(&self, peer: Peer) -> bool {
+        self.contacts.get(peer).is_some_and(|contact| contact.is_remote)
+    }
+
+    fn dial(&mut self, peer: Peer) {
+        self.sockets.dial(peer);
+    }
+
+    #[inline]
+    fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        self.sockets.transmit(peer, parts)
+    }
+
+    #[inline]
+    fn collect(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        self.sockets.collect(peer, parts)
+    }
+
     fn segment(&self, peer: Peer) -> Address {
         self.contacts[peer].segment
     }

@@ -1,10 +1,11 @@
-//! The shared-memory link: who the peers are, and where their segments lie.
+//! The links: who the peers are, and where their segments lie or that they are behind sockets.
 
 mod ancestry;
 mod board;
 mod machine;
 mod process;
 mod standalone;
+mod tcp;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,7 +15,9 @@ use belay_protocol::{Address, Geometry, Layout, Peer, Port};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-pub use board::Nap;
+pub use board::{Bell, Nap};
+pub use process::now;
+pub use tcp::{Change, Source};
 
 use self::board::Board;
 use crate::tables::Tables;
@@ -23,6 +26,7 @@ use crate::{Wiring, idle, settings};
 pub struct Link {
     /// Where completions go.
     pub tables: Tables,
+    pub sockets: tcp::Sockets,
     layout: Layout,
     me: Peer,
     /// The same for all who can reach each other: a job's token, or a digest of the host.
@@ -39,6 +43,8 @@ pub struct Link {
 struct Contact {
     /// What an endpoint's name calls it: its rank, or with no job its process id.
     number: u32,
+    /// Then it has no segment here.
+    is_remote: bool,
     segment: Address,
     /// The lane of its segment that this process writes.
     lane: usize,
@@ -59,7 +65,7 @@ pub struct Name {
 }
 
 /// Changes with the layout of the shared memory.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 pub fn job_layout(ranks: u32) -> Layout {
     Layout::new(Geometry::new(ranks as usize, ranks as usize))
@@ -69,6 +75,7 @@ impl Link {
     fn new(layout: Layout, me: Peer, realm: u64, contacts: Vec<Contact>) -> Self {
         Self {
             tables: Tables::default(),
+            sockets: tcp::Sockets::new(contacts.len()),
             layout,
             me,
             realm,
@@ -80,9 +87,9 @@ impl Link {
     }
 
     pub fn join(wiring: Wiring<'_>) -> io::Result<Self> {
-        let contacts = vec![Contact::default(); wiring.ranks as usize];
-        let layout = job_layout(wiring.ranks);
-        let mut link = Self::new(layout, wiring.rank as usize, wiring.token, contacts);
+        let contacts = vec![Contact::default(); wiring.placement.ranks as usize];
+        let layout = job_layout(wiring.placement.ranks);
+        let mut link = Self::new(layout, wiring.rank as usize, wiring.placement.token, contacts);
         link.rewire(wiring)?;
         Ok(link)
     }
@@ -90,19 +97,24 @@ impl Link {
     /// Moves to the shared memory of a new incarnation. The old mapping is not in an image, so it
     /// is not unmapped. Does not allocate.
     pub fn rewire(&mut self, wiring: Wiring<'_>) -> Result<(), Errno> {
-        if wiring.ranks as usize != self.contacts.len() || wiring.rank >= wiring.ranks {
+        let Wiring { placement, rank, neighbours, shared_memory, line, .. } = wiring;
+        if placement.ranks as usize != self.contacts.len() || !neighbours.contains(&rank) {
             return Err(Errno::INVAL);
         }
         let segment_bytes = self.layout.segment_bytes();
-        let start = map(&wiring.shared_memory, segment_bytes * self.contacts.len())?;
+        let start = map(&shared_memory, segment_bytes * neighbours.len())?;
         for (number, contact) in (0..).zip(&mut self.contacts) {
-            let segment = start + number as usize * segment_bytes;
-            *contact = Contact { number, segment, lane: self.me, ..Contact::default() };
+            let shares = placement.shares_memory || number == rank;
+            let place = neighbours.binary_search(&number).ok().filter(|_| shares);
+            let segment = place.map_or(0, |place| start + place * segment_bytes);
+            let is_remote = place.is_none();
+            *contact = Contact { number, is_remote, segment, lane: self.me, ..Contact::default() };
         }
+        self.sockets.rewire(line)?;
         self.tracer = ancestry::Tracer::default();
-        idle::set_shares_cores(wiring.shares_cores);
-        let place = u64::from(wiring.incarnation) << 32 | u64::from(wiring.rank);
-        self.board(self.me).publish(process::introduce(wiring.token ^ place));
+        idle::set_shares_cores(placement.shares_cores);
+        let place = u64::from(placement.incarnation) << 32 | u64::from(rank);
+        self.board(self.me).publish(process::introduce(placement.token ^ place));
         Ok(())
     }
 
@@ -150,6 +162,10 @@ impl Link {
 
     pub fn wake_own_threads(&mut self) {
         self.board(self.me).wake(belay_protocol::News::Frames);
+    }
+
+    pub fn bell(&self) -> Bell {
+        Bell(self.contacts[self.me].segment)
     }
 
     #[inline]

@@ -13,6 +13,9 @@ use crate::sys::*;
 use crate::tables::{Direction, Endpoint};
 
 const DEFAULT_MIN_MULTI_RECEIVE_BYTES: usize = 64;
+/// A rank that waits to exit says so this often, since only a write finds a connection whose far
+/// end has vanished.
+const REMINDER_MS: c_int = 1000;
 
 static BASIC: fi_ops = fi_ops { bind: Some(bind), control: Some(control), ..closed_by(close) };
 
@@ -104,6 +107,7 @@ fn add(node: &mut Node, endpoint: Endpoint) -> Option<u8> {
     let number = u8::try_from(index).ok()?;
     node.engine.forget(number);
     node.engine.set_closed(&mut node.link, false);
+    node.dispatch_replies();
     Some(number)
 }
 
@@ -124,11 +128,14 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
         endpoints[usize::from(number)] = Endpoint::default();
         let was_last = endpoints.iter().all(|endpoint| !endpoint.is_open);
         node.engine.set_closed(&mut node.link, was_last);
+        node.dispatch_replies();
         was_last
     });
     if was_last {
         // The process may exit next, and then no image would hold its unacknowledged frames.
-        wait(-1, |node| node.engine.is_settled(&node.link));
+        while !wait(REMINDER_MS, |node| node.engine.is_settled(&node.link)) {
+            node::with(|node| node.engine.set_closed(&mut node.link, true));
+        }
     }
     // SAFETY: the caller is done with it.
     unsafe { free::<fid_ep, u8>(endpoint) }

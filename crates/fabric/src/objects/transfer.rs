@@ -65,6 +65,7 @@ impl Node {
             .inject(&mut self.link, port.peer, call.envelope(port.endpoint), payload)
             .map_err(|_| Error::AGAIN)?;
         self.link.tables.count_sent(call.endpoint);
+        self.dispatch(port.peer, payload.length);
         self.note_activity();
         Ok(())
     }
@@ -87,6 +88,7 @@ impl Node {
             context: operation,
         };
         self.engine.send(&mut self.link, send);
+        self.dispatch(port.peer, payload.length);
         self.note_activity();
         Ok(())
     }
@@ -131,6 +133,7 @@ impl Node {
         let buffer = self.landing(&mut operation, parts);
         self.engine
             .receive(&mut self.link, Receive { selector, buffer, until_below, context: operation });
+        self.dispatch_replies();
         self.note_activity();
         Ok(())
     }
@@ -175,6 +178,7 @@ impl Node {
         self.note_activity();
         let buffer = self.landing(&mut operation, if discards { &[] } else { parts });
         if self.engine.receive_claimed(&mut self.link, key, buffer, operation) {
+            self.dispatch_replies();
             return Ok(());
         }
         operation.bounce.map(|key| self.link.tables.take_bounce(key));

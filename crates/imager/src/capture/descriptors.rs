@@ -95,7 +95,9 @@ impl Description<'_> {
         let mut by_inode: HashMap<_, Vec<usize>> = HashMap::new();
         for batch in numbers.chunks(BATCH) {
             peer.tell(&Instruction::Lend(std::array::from_fn(|at| batch.get(at).copied())), &[])?;
-            for (&number, file) in batch.iter().zip(peer.hear::<bool>()?.1) {
+            let (is_lent, files) = peer.hear::<[bool; BATCH]>()?;
+            let lent = batch.iter().zip(is_lent).filter(|(_, is_lent)| *is_lent);
+            for ((&number, _), file) in lent.zip(files) {
                 let (name, is_deleted) = process.link(&format!("fd/{number}"))?;
                 if self.surroundings.is_ours(&name) {
                     continue;

@@ -5,11 +5,12 @@
 //! lane's claim word settles who copies that half. Fresh memory holds no ticket, so an invitation
 //! that is sent again after a restore cannot be taken up.
 
-use super::Engine;
 use super::sending::Outgoing;
+use super::{Engine, Pair};
 use crate::frame::{Frame, Share, TransferId};
 use crate::layout::LINE_BYTES;
 use crate::matching::{Body, Held, Target};
+use crate::note::Note;
 use crate::{Address, Completion, Machine, News, Outcome, Peer, Region};
 
 /// The receiver copies this much more than half, in the time that the invitation and its answer
@@ -45,6 +46,11 @@ enum Stage {
     Pulled {
         position: usize,
     },
+    /// The bytes come over a connection, which `is_asked` for the rest of them.
+    Streamed {
+        position: usize,
+        is_asked: bool,
+    },
     Whole,
 }
 
@@ -53,11 +59,51 @@ impl<C> Fetch<C> {
         self.stage == Stage::Due
     }
 
-    /// A share written around the time of the snapshot may be missing from the image.
+    /// A share written around the time of the snapshot may be missing from the image, and a
+    /// peer that was behind a connection may now be on this node.
     pub fn restart(&mut self) {
-        if matches!(self.stage, Stage::Shared { .. }) {
+        if matches!(self.stage, Stage::Shared { .. } | Stage::Streamed { .. }) {
             self.stage = Stage::Due;
         }
+    }
+
+    /// The note that asks for the missing bytes, unless this connection has carried it.
+    pub fn ask(&mut self) -> Option<Note> {
+        let Stage::Streamed { position, is_asked: false } = self.stage else { return None };
+        self.stage = Stage::Streamed { position, is_asked: true };
+        let length = self.target.stored.length - position;
+        Some(Note::Want { id: self.id, start: position, length })
+    }
+
+    pub fn ask_again(&mut self) {
+        if let Stage::Streamed { is_asked, .. } = &mut self.stage {
+            *is_asked = false;
+        }
+    }
+}
+
+impl<C> Pair<C> {
+    pub(super) fn announced_part(&self, id: TransferId, start: usize, length: usize) -> Region {
+        let payload = self.announced[find(&self.announced, id)].payload;
+        assert!(start + length <= payload.length);
+        Region { address: payload.address + start, length }
+    }
+
+    /// The index of a fetch whose bytes the sender was asked for, and how many have come.
+    fn asked_fetch(&mut self, id: TransferId) -> (usize, &mut usize) {
+        let index = self.fetches.iter().position(|fetch| fetch.id == id);
+        match index.map(|index| (index, &mut self.fetches[index].stage)) {
+            Some((index, Stage::Pulled { position } | Stage::Streamed { position, .. })) => {
+                (index, position)
+            }
+            _ => panic!("bytes of a long message came unasked"),
+        }
+    }
+
+    /// Where the next `length` bytes of a long message belong.
+    pub(super) fn bulk_window(&mut self, id: TransferId, length: usize) -> Region {
+        let (index, &mut position) = self.asked_fetch(id);
+        self.fetches[index].target.window(position, length)
     }
 }
 
@@ -85,12 +131,8 @@ impl<C: Copy> Engine<C> {
                 }
             }
             Frame::Pull { id, length } => {
-                let address = pair.announced[find(&pair.announced, id)].payload.address;
-                self.enqueue(
-                    machine,
-                    peer,
-                    Outgoing::Pulled { id, rest: Region { address, length } },
-                );
+                let rest = pair.announced_part(id, 0, length);
+                self.enqueue(machine, peer, Outgoing::Pulled { id, rest });
             }
             Frame::Done { id } => {
                 let index = find(&pair.announced, id);
@@ -104,13 +146,12 @@ impl<C: Copy> Engine<C> {
     fn write_share(&mut self, machine: &mut impl Machine<Context = C>, peer: Peer, share: Share) {
         let pair = &mut self.pairs[peer];
         let Share { id, ticket, buffer, start, length } = share;
-        let claim = pair.writer(machine, &self.layout, peer).claim_word();
+        let claim = pair.writer(machine, &self.layout, self.me, peer).lane().claim();
         if !machine.replace(claim, ticket, 0) {
             return;
         }
-        let payload = pair.announced[find(&pair.announced, id)].payload;
-        assert!(start + length <= payload.length);
-        let written = machine.write_peer(peer, payload.address + start, buffer + start, length);
+        let part = pair.announced_part(id, start, length);
+        let written = machine.write_peer(peer, part.address, buffer + start, length);
         self.reply(machine, peer, Frame::Wrote { ticket, succeeded: written.is_ok() }, None);
     }
 
@@ -162,6 +203,9 @@ impl<C: Copy> Engine<C> {
             machine.copy(buffer, source, length);
             return Stage::Whole;
         }
+        if self.pairs[peer].is_remote {
+            return Stage::Streamed { position: 0, is_asked: false };
+        }
         if !machine.is_present(peer) {
             return Stage::Due;
         }
@@ -197,7 +241,7 @@ impl<C: Copy> Engine<C> {
     fn invite(&mut self, machine: &mut impl Machine, peer: Peer, share: Share) -> Option<Address> {
         let pair = &mut self.pairs[peer];
         let claim = self.readers[pair.reader?].claim_word();
-        let writer = pair.writer(machine, &self.layout, peer);
+        let writer = pair.writer(machine, &self.layout, self.me, peer);
         if !writer.has_room(machine, &mut self.epochs, 0) {
             return None;
         }
@@ -215,15 +259,23 @@ impl<C: Copy> Engine<C> {
         id: TransferId,
         payload: Region,
     ) {
-        let fetches = &mut self.pairs[peer].fetches;
-        let index = fetches.iter().position(|fetch| fetch.id == id).expect("pieces are asked for");
-        let Fetch { target, stage: Stage::Pulled { position }, .. } = &mut fetches[index] else {
-            panic!("a piece came for a message that is copied directly");
-        };
-        let window = target.window(*position, payload.length);
+        let window = self.pairs[peer].bulk_window(id, payload.length);
         machine.copy(window.address, payload.address, window.length);
-        *position += payload.length;
-        if *position == target.stored.length {
+        self.advance_fetch(machine, peer, id, payload.length);
+    }
+
+    /// The next `count` bytes of a long message are in place.
+    pub(super) fn advance_fetch(
+        &mut self,
+        machine: &mut impl Machine<Context = C>,
+        peer: Peer,
+        id: TransferId,
+        count: usize,
+    ) {
+        let pair = &mut self.pairs[peer];
+        let (index, position) = pair.asked_fetch(id);
+        *position += count;
+        if *position == pair.fetches[index].target.stored.length {
             self.enter(machine, peer, index, Stage::Whole);
         }
     }
@@ -241,6 +293,7 @@ impl<C: Copy> Engine<C> {
         match stage {
             Stage::Due => self.mark_busy(peer),
             Stage::Shared { .. } => {}
+            Stage::Streamed { .. } => self.mark_wanting(peer),
             Stage::Pulled { .. } => {
                 self.reply(machine, peer, Frame::Pull { id, length: target.stored.length }, None);
             }

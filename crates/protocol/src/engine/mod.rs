@@ -3,6 +3,7 @@
 mod direct;
 mod receiving;
 mod recovery;
+mod remote;
 mod sending;
 
 use std::collections::VecDeque;
@@ -10,7 +11,7 @@ use std::collections::VecDeque;
 use crate::epoch::Epochs;
 use crate::matching::Matcher;
 use crate::ring::{Reader, Writer};
-use crate::{Address, Geometry, Layout, Machine, Peer};
+use crate::{Address, Geometry, Layout, Machine, News, Peer};
 
 pub use sending::NoRoom;
 
@@ -24,11 +25,16 @@ pub struct Engine<C> {
     epochs: Epochs,
     matcher: Matcher<C>,
     pairs: Vec<Pair<C>>,
-    /// The lanes that have been used, which are the only ones polled.
+    /// One for each peer that has sent a frame. Those on this node come first, and are polled.
     readers: Vec<Reader>,
+    polled: usize,
     callers_seen: u64,
     /// The peers for which something waits that no frame of theirs will set going.
     busy: Vec<Peer>,
+    /// The peers for which something waits to be written to a connection.
+    pending: Vec<Peer>,
+    /// Those for which only an acknowledgement does.
+    owed: Vec<Peer>,
     /// The source of transfer ids and tickets.
     serial: u64,
     is_closed: bool,
@@ -41,6 +47,8 @@ pub struct Engine<C> {
 struct Pair<C> {
     writer: Option<Writer>,
     has_exited: bool,
+    is_remote: bool,
+    stream: Option<Box<remote::Stream>>,
     is_busy: bool,
     backlog: VecDeque<sending::Outgoing<C>>,
     replies: VecDeque<sending::Reply<C>>,
@@ -53,16 +61,20 @@ struct Pair<C> {
 
 impl<C: Copy> Engine<C> {
     pub fn new(machine: &impl Machine, me: Peer, geometry: Geometry) -> Self {
+        let pair = |peer| Pair::new(machine.is_remote(peer));
         Self {
             me,
             layout: Layout::new(geometry),
             segment: machine.segment(me),
             epochs: Epochs::default(),
             matcher: Matcher::new(),
-            pairs: vec![Pair::new(); geometry.lanes],
+            pairs: (0..geometry.lanes).map(pair).collect(),
             readers: Vec::new(),
+            polled: 0,
             callers_seen: 0,
             busy: Vec::new(),
+            pending: Vec::new(),
+            owed: Vec::new(),
             serial: 0,
             is_closed: false,
             is_short_of_room: false,
@@ -82,7 +94,7 @@ impl<C: Copy> Engine<C> {
             self.meet_callers(machine);
         }
         let mut moved = false;
-        for index in 0..self.readers.len() {
+        for index in 0..self.polled {
             if let Some(slot) = self.readers[index].peek(machine, &mut self.epochs) {
                 self.drain(machine, index, slot);
                 moved = true;
@@ -108,14 +120,40 @@ impl<C: Copy> Engine<C> {
             }
             for lane in (0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| 64 * group + bit) {
                 if let Some(peer) = machine.caller(lane) {
-                    self.pairs[peer].reader = Some(self.readers.len());
-                    self.readers.push(Reader::new(
-                        peer,
-                        lane,
-                        self.layout.lane(self.segment, lane),
-                    ));
+                    self.add_reader(peer, lane);
                 }
             }
+        }
+    }
+
+    #[cold]
+    fn add_reader(&mut self, peer: Peer, lane: usize) -> usize {
+        self.readers.push(Reader::new(peer, lane, self.layout.lane(self.segment, lane)));
+        self.sort_readers();
+        self.pairs[peer].reader.expect("it was just listed")
+    }
+
+    /// Does not allocate.
+    fn sort_readers(&mut self) {
+        self.polled = 0;
+        for index in 0..self.readers.len() {
+            if !self.pairs[self.readers[index].peer].is_remote {
+                self.readers.swap(self.polled, index);
+                self.polled += 1;
+            }
+        }
+        for (index, reader) in self.readers.iter().enumerate() {
+            self.pairs[reader.peer].reader = Some(index);
+        }
+    }
+
+    /// Lets `peer` know of the frames that have been posted for it.
+    #[inline(always)]
+    fn ring(&mut self, machine: &mut impl Machine, peer: Peer) {
+        if self.pairs[peer].is_remote {
+            self.mark_pending(peer);
+        } else {
+            machine.wake(peer, News::Frames);
         }
     }
 
@@ -130,9 +168,12 @@ impl<C: Copy> Engine<C> {
         let mut moved = false;
         for index in (0..self.busy.len()).rev() {
             let peer = self.busy[index];
+            moved |= self.pairs[peer].is_remote && self.empty_inbox(machine, peer);
             moved |= self.start_fetches(machine, peer) | self.flush(machine, peer);
+            let is_stalled = self.is_stalled(peer);
             let pair = &mut self.pairs[peer];
-            pair.is_busy = pair.has_unsent() || pair.fetches.iter().any(direct::Fetch::is_due);
+            pair.is_busy =
+                is_stalled || pair.has_unsent() || pair.fetches.iter().any(direct::Fetch::is_due);
             if !pair.is_busy {
                 self.busy.swap_remove(index);
             }
@@ -147,10 +188,12 @@ impl<C: Copy> Engine<C> {
 }
 
 impl<C> Pair<C> {
-    fn new() -> Self {
+    fn new(is_remote: bool) -> Self {
         Self {
             writer: None,
             has_exited: false,
+            is_remote,
+            stream: None,
             is_busy: false,
             backlog: VecDeque::new(),
             replies: VecDeque::new(),
@@ -166,7 +209,13 @@ impl<C> Pair<C> {
     }
 
     #[inline]
-    fn writer(&mut self, machine: &mut impl Machine, layout: &Layout, peer: Peer) -> &mut Writer {
-        self.writer.get_or_insert_with(|| Writer::open(machine, layout, peer))
+    fn writer(
+        &mut self,
+        machine: &mut impl Machine,
+        layout: &Layout,
+        me: Peer,
+        peer: Peer,
+    ) -> &mut Writer {
+        self.writer.get_or_insert_with(|| Writer::open(machine, layout, me, peer))
     }
 }

@@ -4,7 +4,7 @@
 //! by a message that nobody wants yet, and a snapshot has nothing to save on this side.
 
 use super::Engine;
-use crate::frame::{Frame, TINY_OFFSET};
+use crate::frame::{Chunk, Frame, TINY_OFFSET};
 use crate::matching::{Body, Held, Target};
 use crate::{
     Address, Completion, Envelope, Machine, News, Outcome, Peer, Receive, Region, Selector,
@@ -105,7 +105,7 @@ impl<C: Copy> Engine<C> {
         mut slot: Address,
     ) {
         for _ in 0..BATCH_FRAMES {
-            let wants_more = self.act(machine, reader, slot);
+            let wants_more = self.act(machine, reader, slot, None);
             let reader = &mut self.readers[reader];
             reader.consume(machine, &self.epochs);
             match wants_more.then(|| reader.peek(machine, &mut self.epochs)).flatten() {
@@ -118,26 +118,33 @@ impl<C: Copy> Engine<C> {
 
     /// Returns false after serving the last posted receive: the next message is better left in the
     /// lane, from where its own receive can take it with one copy.
+    ///
+    /// A frame that came over a connection has its payload `apart` from any lane.
     #[inline(always)]
-    fn act(
+    pub(super) fn act(
         &mut self,
         machine: &mut impl Machine<Context = C>,
         reader: usize,
         slot: Address,
+        apart: Option<Address>,
     ) -> bool {
         let reader = &mut self.readers[reader];
         let peer = reader.peer;
+        let mut locate = |chunk: Chunk| match apart {
+            Some(address) => Region { address, length: chunk.length },
+            None => reader.locate(chunk),
+        };
         let (envelope, total, payload) = match Frame::read(machine, slot) {
             Frame::Tiny { envelope, length } => {
                 (envelope, length, Region { address: slot + TINY_OFFSET, length })
             }
-            Frame::Push { envelope, total, chunk } => (envelope, total, reader.locate(chunk)),
+            Frame::Push { envelope, total, chunk } => (envelope, total, locate(chunk)),
             Frame::More { chunk } => {
-                let payload = reader.locate(chunk);
+                let payload = locate(chunk);
                 return self.take_more(machine, peer, payload);
             }
             Frame::Piece { id, chunk } => {
-                let payload = reader.locate(chunk);
+                let payload = locate(chunk);
                 self.take_piece(machine, peer, id, payload);
                 return true;
             }

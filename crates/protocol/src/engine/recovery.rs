@@ -37,7 +37,16 @@ impl<C: Copy> Engine<C> {
         for peer in exited {
             self.pairs[peer].has_exited = true;
         }
-        for reader in &mut self.readers {
+        self.pending.clear();
+        self.owed.clear();
+        for (peer, pair) in self.pairs.iter_mut().enumerate() {
+            pair.is_remote = machine.is_remote(peer);
+            if let Some(stream) = &mut pair.stream {
+                stream.restore(pair.writer.as_ref());
+            }
+        }
+        self.sort_readers();
+        for reader in &mut self.readers[..self.polled] {
             reader.restore(
                 machine,
                 &self.epochs,
@@ -46,8 +55,10 @@ impl<C: Copy> Engine<C> {
         }
         for (peer, pair) in self.pairs.iter_mut().enumerate().filter(|(_, pair)| !pair.has_exited) {
             if let Some(writer) = &mut pair.writer {
-                writer.restore(machine, &self.layout, peer);
-                machine.wake(peer, News::Frames);
+                writer.restore(machine, &self.layout, self.me, peer);
+                if !pair.is_remote {
+                    machine.wake(peer, News::Frames);
+                }
             }
             if Safeguard::DirectCopiesRestart.holds() {
                 pair.fetches.iter_mut().for_each(super::direct::Fetch::restart);
@@ -62,9 +73,16 @@ impl<C: Copy> Engine<C> {
     pub(super) fn resume(&mut self, machine: &mut impl Machine<Context = C>) {
         self.was_restored = false;
         for peer in 0..self.pairs.len() {
-            if self.pairs[peer].has_exited {
+            let pair = &self.pairs[peer];
+            if pair.has_exited {
                 self.flush(machine, peer);
-            } else if !self.pairs[peer].fetches.is_empty() {
+                continue;
+            }
+            let has_frames = pair.writer.as_ref().is_some_and(|it| !it.is_acknowledged());
+            if pair.is_remote && has_frames {
+                self.mark_pending(peer);
+            }
+            if !self.pairs[peer].fetches.is_empty() {
                 self.mark_busy(peer);
             }
         }
@@ -74,7 +92,8 @@ impl<C: Copy> Engine<C> {
     pub fn set_closed(&mut self, machine: &mut impl Machine, is_closed: bool) {
         self.is_closed = is_closed;
         self.publish_state(machine);
-        for reader in &self.readers {
+        self.spread_status();
+        for reader in &self.readers[..self.polled] {
             machine.wake(reader.peer, News::Acknowledgements);
         }
     }
@@ -94,10 +113,13 @@ impl<C: Copy> Engine<C> {
                 return true;
             };
             writer.take_acknowledgement(machine, epochs);
+            let closed_in = match &pair.stream {
+                stream if pair.is_remote => stream.as_ref().and_then(|stream| stream.closed_in),
+                _ => Layout::closed_in(machine.load(machine.segment(peer) + Layout::STATE)),
+            };
             // Learning that a peer has closed obeys rule 2, like the acknowledgement it stands for.
             !has_unsent && writer.is_acknowledged()
-                || Stamp::decode(machine.load(machine.segment(peer) + Layout::STATE))
-                    .is_some_and(|stamp| epochs.admit(stamp.epoch))
+                || closed_in.is_some_and(|epoch| epochs.admit(epoch))
         };
         self.pairs.iter_mut().enumerate().all(is_settled)
     }

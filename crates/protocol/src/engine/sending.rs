@@ -6,7 +6,7 @@ use crate::epoch::Epochs;
 use crate::frame::{Frame, TINY_BYTES, TransferId};
 use crate::matching::Target;
 use crate::ring::Writer;
-use crate::{Completion, Envelope, Geometry, Machine, News, Outcome, Peer, Region, Send};
+use crate::{Completion, Envelope, Geometry, Machine, Outcome, Peer, Region, Send};
 
 /// The message was not sent. It will fit once the receiver has caught up.
 #[derive(Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl<C: Copy> Engine<C> {
             return Ok(());
         }
         let is_next = pair.backlog.is_empty();
-        let writer = pair.writer(machine, &self.layout, to);
+        let writer = pair.writer(machine, &self.layout, self.me, to);
         let is_tiny = payload.length <= TINY_BYTES;
         let area_bytes = if is_tiny { 0 } else { payload.length };
         self.is_short_of_room =
@@ -62,7 +62,7 @@ impl<C: Copy> Engine<C> {
                 &Frame::Push { envelope, total: chunk.length, chunk },
             );
         }
-        machine.wake(to, News::Frames);
+        self.ring(machine, to);
         Ok(())
     }
 
@@ -85,7 +85,9 @@ impl<C: Copy> Engine<C> {
         let Send { to, envelope, payload, confirmed, context } = send;
         let outgoing = if confirmed || payload.length > self.layout.geometry.push_limit_bytes {
             let id = self.next_serial();
-            machine.admit(to);
+            if !self.pairs[to].is_remote {
+                machine.admit(to);
+            }
             self.pairs[to].announced.push_back(Announced { id, payload, context });
             let Region { address, length: total } = payload;
             Outgoing::Announcement(Frame::Announce { envelope, total, id, address })
@@ -122,7 +124,7 @@ impl<C: Copy> Engine<C> {
         if pair.has_exited {
             return self.write_off(machine, peer);
         }
-        pair.writer(machine, &self.layout, peer);
+        pair.writer(machine, &self.layout, self.me, peer);
         let writer = pair.writer.as_mut().expect("it was just opened");
         let mut moved = false;
         while !pair.replies.is_empty() && writer.has_room_for_control(machine, &mut self.epochs) {
@@ -144,12 +146,12 @@ impl<C: Copy> Engine<C> {
                 pair.backlog.pop_front();
             }
         }
-        if moved {
-            self.is_short_of_room = false;
-            machine.wake(peer, News::Frames);
-        }
         if pair.has_unsent() {
             self.mark_busy(peer);
+        }
+        if moved {
+            self.is_short_of_room = false;
+            self.ring(machine, peer);
         }
         moved
     }

@@ -1,4 +1,4 @@
-//! One rank's view of the modelled node.
+//! One rank's view of the modelled cluster.
 
 use super::world::{Event, World};
 use crate::{Address, Completion, Layout, Machine, News, Peer, Refused, Region};
@@ -39,6 +39,7 @@ impl<'a> View<'a> {
 
     /// Lets the peer run in the middle of a direct copy, as it does on another core.
     fn reach(&mut self, peer: Peer) -> Result<(), Refused> {
+        assert!(!self.is_remote(peer), "another node's process was reached for");
         for _ in 0..self.world.dice.pick(&[0, 0, 1, 4]) {
             self.world.run_rank(peer);
         }
@@ -87,7 +88,39 @@ impl Machine for View<'_> {
         self.write(to, &bytes);
     }
 
+    fn is_remote(&self, peer: Peer) -> bool {
+        self.world.network.separates(self.rank, peer)
+    }
+
+    fn dial(&mut self, peer: Peer) {
+        assert!(self.is_remote(peer));
+        self.world.network.dial(self.rank, peer);
+    }
+
+    fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        let bytes = parts.iter().flat_map(|part| self.bytes(part.address, part.length));
+        let bytes: Vec<u8> = bytes.copied().collect();
+        self.world.network.write(self.rank, peer, &bytes)
+    }
+
+    fn collect(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        let room: usize = parts.iter().map(|part| part.length).sum();
+        let most = room.min(self.world.dice.pick(&[7, 90, 5000, 5000]));
+        let bytes = self.world.network.read(self.rank, peer, most);
+        let mut rest = &bytes[..];
+        for part in parts {
+            let (now, later) = rest.split_at(part.length.min(rest.len()));
+            self.write(part.address, now);
+            rest = later;
+        }
+        if parts.len() > 1 && !bytes.is_empty() {
+            self.world.note(Event::ReadIntoBuffer);
+        }
+        bytes.len()
+    }
+
     fn segment(&self, peer: Peer) -> Address {
+        assert!(!self.is_remote(peer), "another node's memory was used");
         self.shared_start() + peer * Layout::new(self.world.plan.geometry).segment_bytes()
     }
 
@@ -138,7 +171,9 @@ impl Machine for View<'_> {
         Ok(())
     }
 
-    fn wake(&mut self, _peer: Peer, _news: News) {}
+    fn wake(&mut self, peer: Peer, _news: News) {
+        assert!(!self.is_remote(peer));
+    }
 
     fn complete(&mut self, completion: Completion<usize>) {
         self.completions.push(completion);

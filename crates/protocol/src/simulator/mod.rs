@@ -1,9 +1,11 @@
-//! Runs real engines in a model of a node, where one seed decides everything: the job's size, its
-//! program, who runs next, and when ranks are snapshotted, killed and restored.
+//! Runs real engines in a model of a cluster, where one seed decides everything: the job's size, its
+//! program, who runs next, when connections break, and when ranks are snapshotted, killed and
+//! restored, and on which nodes.
 //!
 //! `BELAY_SEED=N` repeats one run, and `BELAY_SEEDS=N` sets how many there are.
 
 mod machine;
+mod network;
 mod plan;
 mod program;
 mod world;
@@ -94,6 +96,11 @@ fn without_rule_3_for_acknowledgements_frames_are_dropped_too_soon() {
 #[test]
 fn without_restarting_direct_copies_a_half_is_lost() {
     is_missed(Safeguard::DirectCopiesRestart, "has wrong bytes");
+}
+
+#[test]
+fn without_sending_the_gap_again_a_break_loses_frames() {
+    is_missed(Safeguard::GapsAreSentAgain, "has left out a frame");
 }
 
 #[test]

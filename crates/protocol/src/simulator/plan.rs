@@ -60,6 +60,7 @@ impl Plan {
             least_fragment_bytes: 64,
             most_fragment_bytes: 128,
             push_limit_bytes: dice.pick(&[100, 400]),
+            most_bulk_bytes: dice.pick(&[100, 2000]),
         };
         let mut messages = Vec::new();
         let mut timed = Vec::new();

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::machine::View;
+use super::network;
 use super::plan::{Manner, Plan, Step};
 use crate::safeguard::Safeguard;
 use crate::{Completion, Engine, Envelope, Outcome, Port, Receive, Region, Selector, Send};
@@ -50,7 +51,7 @@ impl Program {
         let mut has_exited = false;
         match plan.steps[view.rank].get(self.next_step) {
             Some(step) => self.next_step += usize::from(self.attempt(view, &plan, *step)),
-            None if !self.is_closed => {
+            None if !self.is_closed || view.world.dice.one_in(200) => {
                 self.is_closed = true;
                 self.engine.set_closed(view, true);
             }
@@ -59,6 +60,10 @@ impl Program {
                 has_exited = self.engine.is_settled(view)
                     || !Safeguard::ExitWaitsForAcknowledgements.holds();
             }
+        }
+        // The provider holds some writes back, but never for long.
+        if !view.world.dice.one_in(3) {
+            network::write_out(view, &mut self.engine);
         }
         for completion in std::mem::take(&mut view.completions) {
             self.check(view, &plan, completion);
@@ -75,6 +80,7 @@ impl Program {
 
     fn poll(&mut self, view: &mut View<'_>) {
         self.engine.progress(view);
+        network::read_in(view, &mut self.engine);
         view.world.overwritten[view.rank].clear();
     }
 

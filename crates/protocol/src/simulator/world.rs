@@ -1,10 +1,11 @@
-//! The node, its agent and supervisor, and bad luck.
+//! The nodes, their agents and supervisor, and bad luck.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::Dice;
 use super::machine::View;
+use super::network::Network;
 use super::plan::Plan;
 use super::program::{History, Line, Program, check_consistent};
 use crate::safeguard::Safeguard;
@@ -27,9 +28,14 @@ pub enum Event {
     SenderWroteItsHalf,
     RefusedCopy,
     FileChangeWaited,
+    BreakLostBytes,
+    CallsCrossed,
+    CalledDepartedRank,
+    ReadIntoBuffer,
+    RestoreChangedLink,
 }
 
-pub const EVENTS: [Event; 9] = [
+pub const EVENTS: [Event; 14] = [
     Event::ForcedSnapshot,
     Event::AbandonedEpoch,
     Event::FreshStart,
@@ -39,6 +45,11 @@ pub const EVENTS: [Event; 9] = [
     Event::SenderWroteItsHalf,
     Event::RefusedCopy,
     Event::FileChangeWaited,
+    Event::BreakLostBytes,
+    Event::CallsCrossed,
+    Event::CalledDepartedRank,
+    Event::ReadIntoBuffer,
+    Event::RestoreChangedLink,
 ];
 
 pub type Coverage = BTreeSet<Event>;
@@ -69,6 +80,7 @@ pub struct World {
     pub plan: Rc<Plan>,
     pub refusals_in_four: usize,
     pub incarnation: usize,
+    pub network: Network,
     pub shared: Vec<u8>,
     pub memories: Vec<Vec<u8>>,
     /// For each rank, where peers have written since it last polled, and what was there before. It
@@ -90,6 +102,7 @@ impl World {
         let ranks = plan.steps.len();
         Self {
             refusals_in_four: dice.pick(&[0, 0, 0, 1, 4]),
+            network: Network::new(&mut dice, ranks),
             dice,
             incarnation: 0,
             shared: vec![0; ranks * Layout::new(plan.geometry).segment_bytes()],
@@ -134,6 +147,7 @@ impl World {
                 let rank = self.dice.below(ranks);
                 self.signal(rank);
             }
+            self.tend_network();
             self.conclude_epoch();
             if self.processes.iter().any(|process| matches!(process, Process::Killed)) {
                 if self.dice.one_in(10) {
@@ -271,6 +285,11 @@ impl World {
     fn recover(&mut self) {
         self.incarnation += 1;
         self.in_flight = None;
+        let network = Network::new(&mut self.dice, self.processes.len());
+        if network.separates(0, 1) != self.network.separates(0, 1) && !self.committed.is_empty() {
+            self.note(Event::RestoreChangedLink);
+        }
+        self.network = network;
         self.shared.fill(0);
         self.overwritten.fill(Vec::new());
         self.has_arrived.fill(false);

@@ -9,13 +9,12 @@ use std::sync::{Mutex, OnceLock};
 
 use belay_control::Problem;
 use belay_control::rank::{Launcher, Reply, Request};
-use belay_fabric::Wiring;
 use belay_mpi_abi::settings::{self, Purpose};
 use belay_mpi_abi::{Family, Library, PMI1_INITIALISED};
 
 use super::handles::Initialised;
 use super::{symbols, yielding};
-use crate::{link, snapshot};
+use crate::{link, snapshot, wiring};
 
 struct Mpi {
     library: Library,
@@ -110,33 +109,21 @@ pub fn join() {
     if JOINED.swap(true, Ordering::AcqRel) {
         return;
     }
-    let (placement, environment, descriptors) = match ask(Request::Join(launcher(mpi))) {
-        (Reply::Joined { placement, environment }, descriptors) => {
-            (placement, environment, descriptors)
-        }
+    let (environment, descriptors) = match ask(Request::Join(launcher(mpi))) {
+        (Reply::Joined { environment }, descriptors) => (environment, descriptors),
         (other, _) => agent_failed(format_args!("it answered {other:?}")),
     };
     for (name, value) in environment {
         set_variable(name, value);
     }
-    let mut descriptors = descriptors.into_iter();
-    let Some(shared_memory) = descriptors.next() else { agent_failed("it sent no shared memory") };
-    if let Some(socket) = descriptors.next() {
+    if let Some(socket) = descriptors.into_iter().next() {
         set_variable("PMI_FD", PMI1_SOCKET.get_or_init(|| socket).as_raw_fd().to_string());
     }
-    let wiring = Wiring {
-        token: placement.token,
-        rank,
-        ranks: placement.ranks,
-        incarnation: placement.incarnation,
-        shares_cores: placement.shares_cores,
-        shared_memory,
-        exited: &[],
-    };
+    let wiring = wiring::ask(false).unwrap_or_else(|error| agent_failed(error));
     if let Err(error) = belay_fabric::join(wiring, snapshot::take) {
         link::refuse(
-            Problem::new(format!("rank {rank} cannot map the job's shared memory: {error}"))
-                .hint("raise the limit on address space (`ulimit -v`), or use fewer ranks"),
+            Problem::new(format!("rank {rank} cannot set up its links: {error}"))
+                .hint("raise the limits on memory, threads and files (`ulimit -v`, `-u`, `-n`)"),
         );
     }
     snapshot::enable();

@@ -1,27 +1,24 @@
 //! The parked rank's side of its talk with the agent, which does all the planning.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use belay_control::parked::{BATCH, Instruction, Introduction, MESSAGE_BYTES, Piece};
-use belay_control::rank::{Placement, Request};
-use belay_control::{Epoch, Rank, packet, staging};
-use belay_fabric::Wiring;
+use belay_control::rank::Request;
+use belay_control::{Epoch, packet, staging};
+use belay_fabric::{Owns, Wiring};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::parking;
-use crate::raw::Table;
-use crate::{clocks, identity, link, x86_64};
+use crate::{clocks, identity, link, wiring, x86_64};
 
 /// The staging area stays mapped between snapshots: mapping it costs more than filling it.
 static STAGING_IDENTITY: AtomicU64 = AtomicU64::new(0);
 static STAGING_ADDRESS: AtomicUsize = AtomicUsize::new(0);
 static STAGING_LENGTH: AtomicUsize = AtomicUsize::new(0);
-
-static EXITED: Table<Rank> = Table::new();
 
 /// Tells the agent that this epoch has no snapshot.
 pub fn decline(epoch: Epoch, reason: &str) {
@@ -34,16 +31,16 @@ pub fn decline(epoch: Epoch, reason: &str) {
 }
 
 /// Follows the agent's instructions until it lets the rank go on, or hangs up.
-pub fn be_imaged(epoch: Epoch, started: i64) {
+pub fn be_imaged(epoch: Epoch, started: i64, provider_owns: Owns<'_>) {
     // The agent notices a broken conversation itself, and the rank is unharmed by one.
-    let _ = converse(epoch, started);
+    let _ = converse(epoch, started, provider_owns);
     // Under `ulimit -v` the area would take the place of the program's next allocation.
     if getrlimit(Resource::As).current.is_some() {
         let _ = unmap();
     }
 }
 
-fn converse(epoch: Epoch, started: i64) -> io::Result<()> {
+fn converse(epoch: Epoch, started: i64, provider_owns: Owns<'_>) -> io::Result<()> {
     let agent = link::call(Request::Parked { epoch })?;
     let mut buffer = [0; MESSAGE_BYTES];
     let introduction = Introduction {
@@ -59,11 +56,14 @@ fn converse(epoch: Epoch, started: i64) -> io::Result<()> {
         let mut attached = None;
         match packet::receive(&agent, &mut buffer, |descriptor| attached = Some(descriptor))? {
             Instruction::Lend(numbers) => {
-                let count = numbers.iter().flatten().count();
-                // SAFETY: the agent has seen these open, and no thread runs that could close one.
-                let lent: [_; BATCH] =
-                    numbers.map(|number| unsafe { BorrowedFd::borrow_raw(number.unwrap_or(0)) });
-                packet::send(&agent, &mut buffer, &true, &lent[..count])?;
+                let numbers = numbers.map(|number| number.filter(|&it| !provider_owns(it)));
+                let (mut lent, mut count) = ([agent.as_fd(); BATCH], 0);
+                for number in numbers.into_iter().flatten() {
+                    // SAFETY: the agent has seen it open, and no thread runs that could close it.
+                    lent[count] = unsafe { BorrowedFd::borrow_raw(number) };
+                    count += 1;
+                }
+                packet::send(&agent, &mut buffer, &numbers.map(|it| it.is_some()), &lent[..count])?;
             }
             Instruction::Map { identity, length } => {
                 let is_mapped = attached.is_some_and(|area| map(&area, identity, length).is_ok());
@@ -116,26 +116,5 @@ fn copy(piece: &Piece) -> rustix::io::Result<()> {
 /// Tells the agent that the rank is restored, and learns its place in the new incarnation.
 pub fn rejoin() -> Wiring<'static> {
     STAGING_LENGTH.store(0, Relaxed);
-    ask_for_wiring().unwrap_or_else(|_| link::die())
-}
-
-fn ask_for_wiring() -> io::Result<Wiring<'static>> {
-    let agent = link::call(Request::Restored)?;
-    let (mut buffer, mut shared_memory) = ([0; MESSAGE_BYTES], None);
-    let placement: Placement =
-        packet::receive(&agent, &mut buffer, |descriptor| shared_memory = Some(descriptor))?;
-    EXITED.clear();
-    while let Some(rank) = packet::receive(&agent, &mut buffer, drop)? {
-        EXITED.push(rank).then_some(()).ok_or(Errno::NOMEM)?;
-    }
-    Ok(Wiring {
-        token: placement.token,
-        rank: link::rank().ok_or(Errno::NOTCONN)?,
-        ranks: placement.ranks,
-        incarnation: placement.incarnation,
-        shares_cores: placement.shares_cores,
-        shared_memory: shared_memory.ok_or(Errno::BADF)?,
-        // SAFETY: the table changes only at the next restore, which replaces this wiring.
-        exited: unsafe { EXITED.as_slice() },
-    })
+    wiring::ask(true).unwrap_or_else(|_| link::die())
 }

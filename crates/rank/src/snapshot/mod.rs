@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use belay_control::Epoch;
 use belay_control::rank::{SNAPSHOT_SIGNAL, STACK_WANTED};
-use belay_fabric::Wiring;
+use belay_fabric::{Owns, Wiring};
 pub use commands::child_was_reaped;
 pub use signals::block_all;
 pub use thread_state::unregister_from_kernel;
@@ -121,11 +121,12 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
 /// Takes the snapshot of `epoch`. Returns a second time, with new wiring, in a restored process.
 ///
 /// The provider calls it with its lock held, so there is one call at a time.
-pub fn take(epoch: Epoch) -> Option<Wiring<'static>> {
+pub fn take(epoch: Epoch, provider_owns: Owns<'_>) -> Option<Wiring<'static>> {
     let _mask = block_all();
     commands::settle();
     let started = clocks::real(libc::CLOCK_MONOTONIC);
-    let outcome = parking::park_others().and_then(|parked| save(epoch, started, &parked));
+    let outcome =
+        parking::park_others().and_then(|parked| save(epoch, started, &parked, provider_owns));
     outcome.unwrap_or_else(|reason| {
         conversation::decline(epoch, reason);
         None
@@ -136,11 +137,12 @@ fn save(
     epoch: Epoch,
     started: i64,
     parked: &Parked,
+    provider_owns: Owns<'_>,
 ) -> Result<Option<Wiring<'static>>, &'static str> {
     if BANS.load(SeqCst) > 0 {
         return Err(BAN_REASON.iter().flatten().next().unwrap_or("it is inside the MPI library"));
     }
-    if !parked.suspend(|| conversation::be_imaged(epoch, started))? {
+    if !parked.suspend(|| conversation::be_imaged(epoch, started, provider_owns))? {
         return Ok(None);
     }
     GENERATION.fetch_add(1, SeqCst);

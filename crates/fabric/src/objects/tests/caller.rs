@@ -6,6 +6,7 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use belay_control::rank::Placement;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use crate::Wiring;
@@ -47,9 +48,9 @@ unsafe impl GlobalAlloc for CountingAllocator {
 
 fn fresh_wiring(incarnation: u32) -> Wiring<'static> {
     let shared_memory = memfd_create(c"test", MemfdFlags::CLOEXEC).unwrap();
-    ftruncate(&shared_memory, crate::shared_memory_bytes(1)).unwrap();
-    let (token, rank, ranks, shares_cores) = (1, 0, 1, false);
-    Wiring { token, rank, ranks, incarnation, shares_cores, shared_memory, exited: &[] }
+    ftruncate(&shared_memory, crate::shared_memory_bytes(1, 1)).unwrap();
+    let placement = Placement { ranks: 1, incarnation, ..Placement::default() };
+    Wiring { placement, rank: 0, neighbours: &[0], shared_memory, line: None, exited: &[] }
 }
 
 pub fn get_info(hints: *const fi_info) -> Result<*mut fi_info> {
@@ -79,7 +80,9 @@ impl Pair {
         static TURN: Mutex<()> = Mutex::new(());
         static JOIN: Once = Once::new();
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        JOIN.call_once(|| crate::join(fresh_wiring(0), |epoch| Some(fresh_wiring(epoch))).unwrap());
+        JOIN.call_once(|| {
+            crate::join(fresh_wiring(0), |epoch, _| Some(fresh_wiring(epoch))).unwrap()
+        });
         let (mut fabric, mut domain, mut vector) = (null_mut(), null_mut(), null_mut());
         // SAFETY: the attributes and the context are not used.
         unsafe { crate::objects::fabric::open(null_mut(), &mut fabric, null_mut()) };

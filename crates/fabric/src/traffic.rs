@@ -1,0 +1,184 @@
+//! Decides when the sockets are read and written: each of those is a system call.
+
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use belay_protocol::{Machine, Peer};
+
+use crate::link::{Change, Source, now};
+use crate::node::Node;
+
+/// This many messages to a peer are written one by one. If more follow with no pause and no poll,
+/// they are held back and written together.
+const UNBATCHED_MESSAGES: u32 = 3;
+const LONGEST_PAUSE: Duration = Duration::from_micros(20);
+/// The next poll writes what is held. If there is none so soon, the courier does.
+const LONGEST_HOLD: Duration = Duration::from_micros(100);
+const MOST_HELD_BYTES: usize = 48 << 10;
+/// An acknowledgement waits this long for a reply to travel with.
+const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_micros(4);
+/// How often the sockets are looked at while shared memory is busy, or all of them while one is.
+const LOOK_INTERVAL: Duration = Duration::from_micros(4);
+/// Shared memory counts as busy for this long after a frame.
+const BUSY_SPELL: Duration = Duration::from_micros(50);
+/// Polls that find frames in shared memory read the clock only this rarely.
+const HURRIED_POLLS: u64 = 8;
+const EVENTS_PER_LOOK: usize = 64;
+
+#[derive(Default)]
+pub struct Pace {
+    polls: u64,
+    bursts: Vec<Burst>,
+    /// Set while the timer runs.
+    held_bytes: Option<usize>,
+    owing_since: Option<Duration>,
+    looked_at: Duration,
+    frames_came: bool,
+    memory_busy_until: Duration,
+    /// The peer that was heard last, and whether the time before too.
+    speaker: (Peer, bool),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Burst {
+    poll: u64,
+    messages: u32,
+    last_sent: Duration,
+}
+
+impl Pace {
+    pub fn new(ranks: usize) -> Self {
+        Self { bursts: vec![Burst::default(); ranks], ..Self::default() }
+    }
+
+    /// The clock starts afresh in a restored process. Does not allocate.
+    pub fn restart(&mut self) {
+        self.bursts.fill(Burst::default());
+        *self = Self { bursts: std::mem::take(&mut self.bursts), ..Self::default() };
+    }
+}
+
+impl Node {
+    /// Follows a send of `bytes` to `peer`.
+    #[inline(always)]
+    pub fn dispatch(&mut self, peer: Peer, bytes: usize) {
+        if self.engine.has_untransmitted() && self.link.is_remote(peer) {
+            self.write_or_hold(peer, bytes);
+        }
+    }
+
+    /// Follows any other call that may have something to say, as a receive of a long message has.
+    #[inline(always)]
+    pub fn dispatch_replies(&mut self) {
+        if self.engine.has_untransmitted() && self.pace.held_bytes.is_none() {
+            self.write_sockets();
+        }
+    }
+
+    #[inline(never)]
+    fn write_or_hold(&mut self, peer: Peer, bytes: usize) {
+        let Pace { polls, bursts, held_bytes, .. } = &mut self.pace;
+        let burst = &mut bursts[peer];
+        let now = now();
+        let goes_on = burst.poll == *polls && now < burst.last_sent + LONGEST_PAUSE;
+        let messages = if goes_on { burst.messages.saturating_add(1) } else { 1 };
+        *burst = Burst { poll: *polls, messages, last_sent: now };
+        let held = held_bytes.unwrap_or(0) + bytes;
+        if messages <= UNBATCHED_MESSAGES || held.max(2 * bytes) > MOST_HELD_BYTES {
+            self.write_sockets();
+        } else if held_bytes.replace(held).is_none() {
+            self.link.sockets.watch().inspect(|watch| watch.set_timer(LONGEST_HOLD));
+        }
+    }
+
+    /// Writes all that the sockets take, and says whether they took anything.
+    pub fn write_sockets(&mut self) -> bool {
+        let moved = self.engine.transmit(&mut self.link);
+        if self.pace.held_bytes.take().is_some() {
+            self.link.sockets.watch().inspect(|watch| watch.set_timer(Duration::ZERO));
+        }
+        self.apply_changes(false);
+        moved
+    }
+
+    /// The sockets' part of a poll, in which shared memory `has_moved` or not.
+    #[inline(never)]
+    pub fn serve_sockets(&mut self, has_moved: bool) -> bool {
+        let mut moved = self.engine.has_untransmitted() && self.write_sockets();
+        let pace = &mut self.pace;
+        pace.polls += 1;
+        pace.frames_came |= has_moved;
+        if has_moved && !pace.polls.is_multiple_of(HURRIED_POLLS) {
+            return moved;
+        }
+        let now = now();
+        if std::mem::take(&mut pace.frames_came) {
+            pace.memory_busy_until = now + BUSY_SPELL;
+        }
+        if !self.engine.owes_acknowledgements() {
+            pace.owing_since = None;
+        } else if now >= *pace.owing_since.get_or_insert(now) + ACKNOWLEDGEMENT_DELAY {
+            self.engine.acknowledge();
+        }
+        let is_due = now >= pace.looked_at + LOOK_INTERVAL;
+        moved |= match pace.speaker {
+            _ if !is_due && now < pace.memory_busy_until => false,
+            // Asking epoll first would take a second system call.
+            (peer, true) if !is_due => self.read_socket(peer),
+            _ => {
+                pace.looked_at = now;
+                self.read_sockets()
+            }
+        };
+        self.apply_changes(false);
+        moved | (self.engine.has_untransmitted() && self.write_sockets())
+    }
+
+    fn read_sockets(&mut self) -> bool {
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_LOOK];
+        let Some(watch) = self.link.sockets.watch() else { return false };
+        let mut moved = false;
+        for event in watch.readable(&mut events) {
+            moved |= match Source::of(event) {
+                Source::Socket(peer) => self.read_socket(peer),
+                _ => self.apply_changes(true),
+            };
+        }
+        moved
+    }
+
+    fn read_socket(&mut self, peer: Peer) -> bool {
+        let has_come = self.engine.absorb(&mut self.link, peer);
+        if has_come {
+            self.pace.speaker = (peer, self.pace.speaker.0 == peer);
+            self.pace.memory_busy_until = Duration::ZERO;
+        }
+        has_come
+    }
+
+    /// Tells the engine of connections that have come and gone, and says whether any have.
+    #[inline]
+    pub fn apply_changes(&mut self, asks_line: bool) -> bool {
+        let mut has_changed = false;
+        while let Some(change) = self.link.sockets.next_change(asks_line) {
+            has_changed = true;
+            match change {
+                Change::Connected(peer) => self.engine.connected(peer),
+                Change::Disconnected { peer, by_peer } => {
+                    self.engine.disconnected(&mut self.link, peer, by_peer);
+                }
+                Change::Departed(peer, epoch) => self.engine.departed(peer, epoch),
+            }
+        }
+        has_changed
+    }
+
+    /// Before a sleep: leaves no peer waiting, and has the courier end the sleep for a socket.
+    pub fn prepare_sockets_for_sleep(&mut self) {
+        if self.engine.owes_acknowledgements() {
+            self.engine.acknowledge();
+            self.write_sockets();
+        }
+        self.link.sockets.watch().inspect(|watch| watch.relay_traffic());
+    }
+}
