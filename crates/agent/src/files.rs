@@ -1,27 +1,31 @@
 //! The job's files: takes the journal through its cuts and rollbacks, in step with other nodes.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use belay_control::node::{Event, Job};
-use belay_control::{Epoch, NodeId, Problem, Rank};
+use belay_control::{Epoch, NodeId, Problem, Rank, layout};
+use belay_image::process::{Backing, Object, Process};
 use belay_imager::capture::{Assumptions, Refusal};
-use belay_journal::{Journal, Kept, Places, Restart, Station};
+use belay_journal::{Error, Journal, Kept, Places, Restart, Station};
+use rustix::fs::OFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::assumptions::{CommonClaim, check_assumptions, check_common_claims, common_claims};
 use crate::cannot;
-use crate::node::Node;
+use crate::node::{Incarnation, Node};
 
 /// What a node says at the cut: its claims, or why the epoch fails and whether that may pass.
 type Verdict = Result<Vec<CommonClaim>, (Problem, bool)>;
 
 pub fn open_journal(job: &Job) -> Result<Journal, Problem> {
     let working_directory = Path::new(&job.working_directory);
-    let places = Places { job: &job.directory, working_directory, local_images: None };
+    let images =
+        job.local_directory.as_ref().map(|root| root.join(layout::local_prefix(job.token)));
+    let places = Places { job: &job.directory, working_directory, local_images: images.as_deref() };
     Journal::open(places, job.ranks).map_err(cannot("open the journal"))
 }
 
@@ -39,25 +43,26 @@ impl Node<'_> {
             journal.withdraw(epoch, &own).map(|(presence, kept)| (Some(presence), kept))
         };
         self.rollback_step("withdrawn", epoch, withdraw, move |node, all| {
-            let restore = move |journal: &Journal| journal.restore(epoch, &station, &all);
+            let own = Arc::clone(&station);
+            let restore = move |journal: &Journal| journal.restore(epoch, &own, &all);
             node.rollback_step("restored", epoch, restore, move |node, restart: Vec<Restart>| {
-                let journal = node.journal.clone();
-                node.work(
-                    move || journal.resume(epoch, &restart[0]),
-                    |node, ()| {
-                        if node.incarnation.is_some() {
-                            next(node);
-                        }
-                    },
-                );
+                let resume = move |journal: &Journal| {
+                    journal.resume(epoch, &station, &restart[0]).map(|kept| ((), kept))
+                };
+                node.roll_back(epoch, resume, |node, ()| next(node));
             });
         });
     }
 
     fn station(&self) -> Option<Station> {
-        let seating = &self.incarnation.as_ref()?.seating;
+        let Incarnation { wiring, seating, .. } = self.incarnation.as_ref()?;
         let seat = seating.of_node(self.id)?;
+        let imaged = |&rank| Some((rank, self.recovery.as_ref()?.imaged(rank)?));
+        let written = |(rank, process)| written_files(process).map(move |path| (rank, path));
         Some(Station {
+            incarnation: wiring.placement.incarnation,
+            ranks: seat.ranks.iter().copied().collect(),
+            written: seat.ranks.iter().filter_map(imaged).flat_map(written).collect(),
             host: seat.host.clone(),
             has_peers: seating.seats.len() > 1,
             follows: seating.seats[0].node != self.id,
@@ -74,6 +79,19 @@ impl Node<'_> {
         step: impl FnOnce(&Journal) -> belay_journal::Result<(Option<T>, Vec<Kept>)> + Send + 'static,
         next: impl FnOnce(&mut Node<'_>, Vec<T>) + Send + 'static,
     ) {
+        self.roll_back(epoch, step, move |node, part| {
+            node.share(format!("files {topic}"), part, |node, parts| {
+                next(node, parts.into_iter().filter_map(|(_, part)| part).collect());
+            });
+        });
+    }
+
+    fn roll_back<T: Send + 'static>(
+        &mut self,
+        epoch: Epoch,
+        step: impl FnOnce(&Journal) -> belay_journal::Result<(T, Vec<Kept>)> + Send + 'static,
+        next: impl FnOnce(&mut Node<'_>, T) + Send + 'static,
+    ) {
         let journal = self.journal.clone();
         self.work(move || step(&journal), move |node, outcome| {
             for kept in outcome.iter().flat_map(|(_, kept)| kept) {
@@ -84,17 +102,18 @@ impl Node<'_> {
             }
             match outcome {
                 _ if node.incarnation.is_none() => {}
-                Ok((part, _)) => node.share(format!("files {topic}"), part, |node, parts| {
-                    next(node, parts.into_iter().filter_map(|(_, part)| part).collect());
-                }),
-                Err(error) => node.unusable(epoch, cannot("roll the files back")(error), false),
+                Ok((part, _)) => next(node, part),
+                Err(error) => {
+                    let is_damage = matches!(error, Error::DamagedLuggage { .. });
+                    node.unusable(epoch, cannot_roll_back(error), is_damage);
+                }
             }
         });
     }
 
     /// Makes the files as they are now those of `epoch`, and answers the supervisor.
     pub fn cut_files(&mut self, epoch: Epoch, ranks: BTreeMap<Rank, Assumptions>) {
-        let has_peers = self.station().is_some_and(|station| station.has_peers);
+        let has_peers = self.incarnation.as_ref().is_some_and(|it| it.seating.seats.len() > 1);
         let journal = self.journal.clone();
         let begin = move || -> Verdict {
             journal.begin_cut(epoch).map_err(|error| (cannot_save(error), false))?;
@@ -151,6 +170,31 @@ impl Node<'_> {
     }
 }
 
-fn cannot_save(error: belay_journal::Error) -> Problem {
+fn cannot_save(error: Error) -> Problem {
     cannot("save the job's files")(error)
+}
+
+fn cannot_roll_back(error: Error) -> Problem {
+    let hint = match error {
+        Error::Collision { .. } | Error::Parted { .. } => {
+            "run `belay resume` with the ranks grouped on nodes as before; to survive a lost node, \
+             add `--spares 1`, or give each rank files of its own"
+        }
+        Error::LeftBehind { .. } => "run `belay resume` on the nodes that the job last ran on",
+        _ => return cannot("roll the files back")(error),
+    };
+    cannot("roll the files back")(error).hint(hint)
+}
+
+/// The files that an imaged rank had open for writing, or mapped so.
+fn written_files(process: &Process) -> impl Iterator<Item = PathBuf> {
+    let opened = process.opens.iter().filter_map(|open| match &open.object {
+        Object::Path(path) if open.flags & OFlags::RWMODE.bits() != 0 => Some(path),
+        _ => None,
+    });
+    let mapped = process.mappings.iter().filter_map(|mapping| match mapping.backing {
+        Backing::File { index, is_writable: true, .. } => Some(&process.files[index].path),
+        _ => None,
+    });
+    opened.chain(mapped).map(Into::into)
 }

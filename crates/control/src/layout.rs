@@ -41,3 +41,8 @@ pub fn kept(job: &Path) -> PathBuf {
 pub fn scratch(job: &Path) -> PathBuf {
     job.join("scratch")
 }
+
+/// How the names of a job's own directories in `--local-dir` begin.
+pub fn local_prefix(token: u64) -> String {
+    format!("belay-{token:016x}-")
+}

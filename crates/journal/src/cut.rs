@@ -27,11 +27,15 @@ impl Journal {
             store.start_segment(epoch, previous)?;
             core.books().newest[store.scope as usize] = epoch;
         }
+        let packing = core.pack(epoch)?;
+        core.books().packing = packing;
         Ok(())
     }
 
     /// Makes the present state of the files that of `epoch`, once every node has begun the cut.
     pub fn finish_cut(&self, epoch: Epoch) -> Unsynced {
+        let mut books = self.core.books();
+        books.packed = std::mem::take(&mut books.packing);
         self.core.write_to(epoch);
         self.release();
         Unsynced { core: Arc::clone(&self.core), epoch }

@@ -1,7 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use belay_control::Epoch;
+use belay_control::{Epoch, Rank};
 
 use crate::format::VERSION;
 
@@ -26,6 +26,20 @@ pub enum Error {
     Incomplete { path: PathBuf, epoch: Epoch, cause: io::Error },
     #[error("{} already reaches checkpoint {epoch}", path.display())]
     Reused { path: PathBuf, epoch: Epoch },
+    #[error("{} is damaged", path.display())]
+    DamagedLuggage { path: PathBuf },
+    #[error(
+        "ranks {} and {} each have a node-local file {}, and cannot both have it on one node",
+        ranks[0], ranks[1], path.display()
+    )]
+    Collision { path: PathBuf, ranks: [Rank; 2] },
+    #[error(
+        "ranks {} and {} share the node-local file {}, and cannot do so from different nodes",
+        ranks[0], ranks[1], path.display()
+    )]
+    Parted { path: PathBuf, ranks: [Rank; 2] },
+    #[error("rank {rank} may need node-local files that it wrote while the journal had no room")]
+    LeftBehind { rank: Rank },
     #[error("{} is locked by a process of the job that makes no progress", path.display())]
     Busy { path: PathBuf },
 }

@@ -15,6 +15,7 @@ use crate::error::{At, Error, Result};
 use crate::facts::{Facts, Medium};
 use crate::format::PREAMBLE_BYTES;
 use crate::locality::Scope;
+use crate::luggage::Packed;
 use crate::segment::Store;
 use crate::shared::{Shared, Stage};
 use crate::sync::Backlog;
@@ -29,7 +30,7 @@ const LOCK_TIMEOUT_S: i64 = 60;
 pub struct Places<'a> {
     pub job: &'a Path,
     pub working_directory: &'a Path,
-    /// Belay's own directory on each node, which is never rolled back.
+    /// How the paths of Belay's own directories on a node begin. They are never rolled back.
     pub local_images: Option<&'a Path>,
 }
 
@@ -59,6 +60,11 @@ pub(crate) struct Books {
     pub leads: bool,
     /// The epoch of each scope's newest segment.
     pub newest: [Epoch; 2],
+    pub incarnation: Option<u32>,
+    pub ranks: BTreeSet<Rank>,
+    /// The node's own files at the last cut, and at the one that has begun.
+    pub packed: Packed,
+    pub packing: Packed,
     pub backlogs: [Backlog; 2],
     /// What another node is about to roll back.
     pub stale: BTreeSet<PathBuf>,
@@ -89,9 +95,11 @@ impl Journal {
         shared.stream(Scope::Common).directory.set(directory.as_os_str().as_bytes());
         shared.job.set(job.as_os_str().as_bytes());
         let ours = [layout::checkpoints(&job), layout::scratch(&job), kept.clone()];
-        let ours = ours.iter().map(PathBuf::as_path).chain(places.local_images);
-        for (slot, path) in shared.excluded.iter().zip(ours) {
+        for (slot, path) in shared.excluded.iter().zip(&ours) {
             slot.set(resolve(path)?.as_os_str().as_bytes());
+        }
+        if let Some(start) = places.local_images {
+            shared.local_images.set(resolve(start)?.as_os_str().as_bytes());
         }
         let core = Core {
             common: Store { scope: Scope::Common, directory, job },
@@ -162,7 +170,8 @@ impl Journal {
                 store.remove(member)?;
             }
         }
-        Ok(())
+        let leads = core.books().leads;
+        if leads { core.drop_luggage(..before) } else { Ok(()) }
     }
 
     /// The disk space that the common part of the journal takes.

@@ -5,6 +5,7 @@
 
 #![deny(unsafe_code)]
 
+mod content;
 mod cut;
 mod error;
 mod facts;
@@ -12,6 +13,7 @@ mod format;
 mod journal;
 mod locality;
 mod lock;
+mod luggage;
 mod path;
 mod record;
 mod rollback;

@@ -56,7 +56,9 @@ pub struct Shared {
     pub failed_path: SharedPath,
     pub job: SharedPath,
     /// Belay's own directories, besides the journal's.
-    pub excluded: [SharedPath; 4],
+    pub excluded: [SharedPath; 3],
+    /// How the paths of its images on a local disk begin; empty if it has none.
+    pub local_images: SharedPath,
     pub locality: Locality,
     holds: [AtomicU32; MAX_RANKS as usize / 32],
     pub table: Table,
@@ -258,7 +260,12 @@ impl SharedPath {
 
     /// The rest of `path` if it is this directory or lies under it. An empty path holds nothing.
     pub fn strip_from<'a>(&self, path: &'a [u8]) -> Option<&'a [u8]> {
-        let prefix = path.get(..self.bytes().count()).filter(|prefix| !prefix.is_empty())?;
-        self.bytes().eq(prefix.iter().copied()).then(|| crate::path::within(path, prefix))?
+        crate::path::within(path, self.start_of(path)?)
+    }
+
+    /// The start of `path`, if that is these bytes.
+    pub fn start_of<'a>(&self, path: &'a [u8]) -> Option<&'a [u8]> {
+        let start = path.get(..self.bytes().count()).filter(|start| !start.is_empty())?;
+        self.bytes().eq(start.iter().copied()).then_some(start)
     }
 }

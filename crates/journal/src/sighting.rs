@@ -1,6 +1,6 @@
 //! How the job left its files, which tells its own changes from those of others.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use belay_control::Epoch;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -21,6 +21,8 @@ pub const LEFT_OVER: u32 = 8;
 pub const LOCAL: u32 = 16;
 /// Nodes disagree on the file, so a difference proves nothing.
 pub const UNSURE: u32 = 32;
+/// The node has done more to the file's size than append to it.
+pub const UNCOUNTED: u32 = 64;
 
 /// How one node left a file.
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
@@ -35,6 +37,8 @@ pub struct Sighting {
     pub foreign_until: u32,
     /// The node last looked in the epoch before this one.
     pub seen_until: u64,
+    /// At least as many bytes as the node has ever appended, if it has peers.
+    pub appended: u64,
 }
 
 impl Sighting {
@@ -65,12 +69,19 @@ struct Testimony {
     is_evicted: bool,
 }
 
+/// A file's size at its first record, and what each node had appended at its own first.
+struct Count {
+    size: u64,
+    appended: HashMap<Author, u64>,
+}
+
 /// What all nodes say about the files, by their identities.
 #[derive(Default)]
 pub struct Witnesses {
     files: HashMap<u64, Vec<Testimony>>,
     /// The last sign of life from a lost node whose table did not reach the file server whole.
     silent_since_s: Option<i64>,
+    counts: HashMap<u64, Count>,
 }
 
 impl Witnesses {
@@ -98,6 +109,42 @@ impl Witnesses {
         }
     }
 
+    pub fn begin_count(&mut self, author: Author, facts: &Facts, appended: u64) {
+        let first = Count { size: facts.size, appended: HashMap::new() };
+        self.counts
+            .entry(facts.identity)
+            .or_insert(first)
+            .appended
+            .entry(author)
+            .or_insert(appended);
+    }
+
+    /// A node cannot tell its peers' changes from foreign ones, but together they know how much
+    /// they have appended to a log.
+    fn has_grown_too_much(&self, all: &[Testimony], facts: &Facts, epoch: Epoch) -> bool {
+        let Some(count) = self.counts.get(&facts.identity) else { return false };
+        let writers = all.iter().filter(|one| one.sighting.seen_until > epoch.into());
+        let authors: HashSet<_> = writers.clone().map(|one| one.author).collect();
+        let is_each_heard_once = writers.clone().count() == authors.len()
+            && count.appended.keys().all(|author| authors.contains(author));
+        let share = |Testimony { author, sighting, .. }: &Testimony| {
+            let before = count.appended.get(author).copied().unwrap_or(0);
+            sighting.appended.checked_sub(before).filter(|_| sighting.flags & UNCOUNTED == 0)
+        };
+        let total: Option<u64> = writers.map(share).sum();
+        authors.len() > 1
+            && is_each_heard_once
+            && total.is_some_and(|total| facts.size > count.size.saturating_add(total))
+    }
+
+    /// The file `old` lives on as its copy `new`.
+    pub fn transfer(&mut self, old: &Facts, new: &Facts) {
+        if let Some(mut all) = self.files.remove(&old.identity) {
+            all.iter_mut().for_each(|one| one.sighting.identity = new.identity);
+            self.files.insert(new.identity, all);
+        }
+    }
+
     pub fn know(&self, facts: &Facts) -> bool {
         self.files.contains_key(&facts.identity)
     }
@@ -107,7 +154,9 @@ impl Witnesses {
         let all = self.files.get(&facts.identity).map_or(&[][..], Vec::as_slice);
         let is_unseen = |since_s: i64| facts.changed_s <= since_s.saturating_add(REMOTE_SLACK_S);
         self.silent_since_s.is_some_and(is_unseen)
-            || foreign_until(all) <= epoch && is_explained(all, facts)
+            || foreign_until(all) <= epoch
+                && is_explained(all, facts)
+                && !self.has_grown_too_much(all, facts, epoch)
     }
 
     /// Forgets a file. Returns the epoch after the last in which it had a foreign change.
@@ -128,6 +177,7 @@ impl Witnesses {
             }
             last.foreign_until = foreign_until(all).min(epoch);
             last.seen_until = last.seen_until.min(epoch.into());
+            last.flags &= !UNCOUNTED;
             Some(last)
         })
     }

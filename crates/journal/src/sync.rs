@@ -73,7 +73,7 @@ impl Unsynced {
             let backlog = self.core.sync(&store, self.epoch)?;
             self.core.books().backlogs[store.scope as usize] = backlog;
         }
-        Ok(())
+        self.core.seal_luggage(self.epoch)
     }
 }
 
@@ -171,7 +171,7 @@ fn under<'a>(paths: &'a BTreeSet<PathBuf>, top: &'a Path) -> impl Iterator<Item 
 }
 
 /// Adds the names that a rename gives to `paths`.
-pub(crate) fn follow(paths: &mut BTreeSet<PathBuf>, record: &Record) {
+fn follow(paths: &mut BTreeSet<PathBuf>, record: &Record) {
     let directions = [(&record.path, &record.second), (&record.second, &record.path)];
     let count = match record.header.kind {
         Kind::Rename => 1,

@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
-use belay_control::Epoch;
+use belay_control::{Epoch, Rank};
 use zerocopy::FromBytes;
 
 use crate::facts::{Facts, Medium};
 use crate::locality::Scope;
-use crate::sighting::{INTERRUPTED, LEFT_OVER, LOCAL, MAPPED, REMOTE, Sighting, UNSURE};
+use crate::sighting::{INTERRUPTED, LEFT_OVER, LOCAL, MAPPED, REMOTE, Sighting, UNCOUNTED, UNSURE};
 use crate::system;
 
 const SETS: usize = 1024;
@@ -45,6 +45,9 @@ struct Knowledge {
     flags: AtomicU32,
     foreign_until: AtomicU32,
     seen_until: AtomicU32,
+    /// The rank that has changed the file plus one, zero for none, or [`SEVERAL`].
+    writer: AtomicU32,
+    appended: AtomicU64,
 
     /// The generation for which the rest holds.
     generation: AtomicU64,
@@ -55,6 +58,7 @@ struct Knowledge {
 
 /// The file did not exist at the cut.
 const NEW: u64 = u64::MAX;
+const SEVERAL: u32 = u32::MAX;
 
 /// When a change is made, in the terms of a [`Sighting`].
 #[derive(Clone, Copy)]
@@ -115,6 +119,7 @@ impl Table {
             flags: flag(medium == Medium::Remote, REMOTE) | flag(scope == Scope::Local, LOCAL),
             foreign_until: 0,
             seen_until: moment.until.into(),
+            appended: 0,
         };
         let way = self.find(facts).unwrap_or_else(|| self.make_way(&sighting, evict));
         way.fill(&sighting, facts.device)
@@ -203,6 +208,7 @@ impl Entry<'_> {
             flags: known.flags.load(SeqCst) | if self.is_active() { INTERRUPTED } else { 0 },
             foreign_until: known.foreign_until.load(SeqCst),
             seen_until: known.seen_until.load(SeqCst).into(),
+            appended: known.appended.load(SeqCst),
         }
     }
 
@@ -212,6 +218,8 @@ impl Entry<'_> {
         known.device.store(device, SeqCst);
         known.generation.store(0, SeqCst);
         known.activity.store(0, SeqCst);
+        known.writer.store(0, SeqCst);
+        known.appended.store(0, SeqCst);
         known.size.store(sighting.size, SeqCst);
         known.modified_ns.store(sighting.modified_ns, SeqCst);
         known.begun_s.store(sighting.begun_s, SeqCst);
@@ -239,7 +247,29 @@ impl Entry<'_> {
         self.remember(facts);
         self.known.foreign_until.store(foreign_until.min(epoch), SeqCst);
         self.known.seen_until.store(epoch, SeqCst);
+        self.known.writer.store(0, SeqCst);
         self.known.activity.store(0, SeqCst);
+    }
+
+    /// Counts bytes that are about to be appended. `None` ends the count.
+    pub fn count(self, bytes: impl FnOnce() -> Option<u64>) {
+        if self.known.flags.load(SeqCst) & UNCOUNTED == 0 {
+            match bytes() {
+                Some(bytes) => _ = self.known.appended.fetch_add(bytes, SeqCst),
+                None => _ = self.known.flags.fetch_or(UNCOUNTED, SeqCst),
+            }
+        }
+    }
+
+    pub fn add_writer(self, rank: Rank) {
+        let writer = &self.known.writer;
+        if writer.compare_exchange(0, rank + 1, SeqCst, SeqCst).is_err_and(|it| it != rank + 1) {
+            writer.store(SEVERAL, SeqCst);
+        }
+    }
+
+    pub fn has_several_writers(self) -> bool {
+        self.known.writer.load(SeqCst) == SEVERAL
     }
 
     pub fn set_mapped(self) {

@@ -1,6 +1,7 @@
 //! Files roll back with the job.
 
 mod calls;
+mod nodes;
 
 use std::fs;
 use std::path::Path;

@@ -23,7 +23,7 @@ mod site;
 
 use std::time::{Duration, Instant};
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, LOCAL_DISK};
 pub use job::{Job, RankStatus, Status};
 pub use launch::Launch;
 pub use mpi::{Flavor, Mpi, program_source};

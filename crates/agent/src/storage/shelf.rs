@@ -68,7 +68,7 @@ impl Shelf {
 
     /// How the names of the job's directories begin, and then those of this host among them.
     pub fn prefixes(&self) -> [String; 2] {
-        let of_job = format!("belay-{:016x}-", self.job.token);
+        let of_job = belay_control::layout::local_prefix(self.job.token);
         let of_host = format!("{of_job}{}+", self.host.replace('/', "_"));
         [of_job, of_host]
     }

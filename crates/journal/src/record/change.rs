@@ -37,6 +37,15 @@ pub enum Span {
 }
 
 impl Span {
+    /// How much the change adds at the end of the file; `None` if it may grow in another way.
+    pub(super) fn appended(self, target: Target<'_>) -> Option<u64> {
+        match self {
+            Self::Nothing | Self::From { offset: 0 } => Some(0),
+            Self::Cursor { length } if appends(target) => Some(length),
+            _ => None,
+        }
+    }
+
     pub(super) fn range(self, target: Target<'_>, old_size: u64) -> Range<u64> {
         match self {
             _ if old_size == 0 => 0..0,
@@ -47,15 +56,17 @@ impl Span {
             Self::From { offset } => offset..u64::MAX,
             Self::Cursor { length } => {
                 let offset = tell(target.descriptor).unwrap_or(0);
-                let appends =
-                    || fcntl_getfl(target.descriptor).is_ok_and(|f| f.contains(OFlags::APPEND));
-                if offset >= old_size || appends() {
+                if offset >= old_size || appends(target) {
                     return 0..0;
                 }
                 offset..offset.saturating_add(length).saturating_add(CURSOR_MARGIN_BYTES)
             }
         }
     }
+}
+
+fn appends(target: Target<'_>) -> bool {
+    fcntl_getfl(target.descriptor).is_ok_and(|flags| flags.contains(OFlags::APPEND))
 }
 
 #[derive(Clone, Copy)]

@@ -90,10 +90,11 @@ impl Recorder {
         if let Change::Content(target, span) = *change
             && let Some(entry) = self.already_saved(target, span, facts)
         {
-            return match self.shared.hold_on(self.rank, self.clock) {
-                Some(hold) => Outcome::Held(hold),
-                None => Outcome::Done(watch(&self.shared, entry, target, facts, call)),
-            };
+            if let Some(hold) = self.shared.hold_on(self.rank, self.clock) {
+                return Outcome::Held(hold);
+            }
+            account(&self.shared, entry, self.rank, target, span);
+            return Outcome::Done(watch(&self.shared, entry, target, facts, call));
         }
         self.record(*change, call)
     }
@@ -187,6 +188,16 @@ pub(crate) fn tidy<'a>(shared: &'a Shared, lock: Guard<'a>) -> Result<()> {
     let (mut buffers, signals) = (Pages::<Buffers>::zeroed()?, SignalsBlocked::new());
     drop(Writer::new(shared, lock, (0, LeaseClock::new()), &mut buffers, &signals));
     Ok(())
+}
+
+/// Notes what only a job on several nodes needs to know of a change.
+fn account(shared: &Shared, entry: Entry<'_>, rank: Rank, target: Target<'_>, span: Span) {
+    if shared.turn.is_needed() {
+        entry.count(|| span.appended(target));
+    }
+    if shared.locality.has_local_files() {
+        entry.add_writer(rank);
+    }
 }
 
 fn watch(

@@ -74,6 +74,7 @@ impl Name {
             || under(b"/proc")
             || under(b"/sys")
             || under(b"/dev") && !under(b"/dev/shm")
+            || shared.local_images.start_of(path).is_some()
             || ours.any(|directory| directory.strip_from(path).is_some())
     }
 

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::name::Name;
 use super::writer::Writer;
-use super::{Call, Change, Outcome, Span, watch};
+use super::{Call, Change, Outcome, Span, account, watch};
 use crate::facts::{Facts, Medium, Target};
 use crate::format::{Header, Kind};
 use crate::locality::Scope;
@@ -127,6 +127,7 @@ impl<'a> Session<'a> {
         let entry = self.know(target, &facts);
         self.save(entry, target, name, span, false);
         let shared = self.shared;
+        account(shared, entry, self.writer.rank(), target, span);
         if target.is_open_file() {
             // A write may be long, and does not depend on names.
             drop(self);
@@ -162,6 +163,7 @@ impl<'a> Session<'a> {
         }
 
         let mut header = Header::new(Kind::State, facts);
+        header.length = entry.sighting().appended;
         let mut path = name.stored(self.shared);
         if !name.target().facts().is_ok_and(|named| named.key() == facts.key()) {
             // It was opened under a name that has gone. Without a link it counts as deleted.

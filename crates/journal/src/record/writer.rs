@@ -104,6 +104,10 @@ impl<'a> Writer<'a> {
         shared.turn.give_back(shared, self.segment.member);
     }
 
+    pub fn rank(&self) -> Rank {
+        self.segment.rank
+    }
+
     pub fn scope(&self) -> Scope {
         self.segment.scope
     }

@@ -42,7 +42,8 @@ pub struct Custody<'a> {
     pub pinned: HashSet<u64>,
     /// The identities of the files that have their only name back, and a held link besides.
     pub relinked: HashSet<u64>,
-    pub kept: Vec<Kept>,
+    renewed: HashSet<u64>,
+    kept: Vec<Kept>,
 }
 
 impl<'a> Custody<'a> {
@@ -59,6 +60,7 @@ impl<'a> Custody<'a> {
             exposed: HashSet::new(),
             pinned: HashSet::new(),
             relinked: HashSet::new(),
+            renewed: HashSet::new(),
             kept: Vec::new(),
         }
     }
@@ -118,17 +120,28 @@ impl<'a> Custody<'a> {
         if !self.exposed.remove(&identity) || !may_move {
             return Ok(facts);
         }
-        let was_cleared = self.cleared.contains(&facts.key());
         let (old, fence) = (self.table.find(&facts).map(Entry::sighting), self.fence);
-        let foreign_until = old.map_or(0, |old| old.foreign_until);
         let known = |copy: &Path| {
-            if was_cleared && let Ok(Some(new)) = Facts::of(copy) {
-                self.settle(copy, &new, foreign_until);
+            let Ok(Some(new)) = Facts::of(copy) else { return };
+            self.renewed.insert(new.identity);
+            self.witnesses.transfer(&facts, &new);
+            if self.cleared.contains(&facts.key()) {
+                self.settle(copy, &new, old.map_or(0, |old| old.foreign_until));
             }
         };
         // Without room or the right for a copy, the lease is all that protects the file.
         let _ = renew(path, fence, known);
         Ok(Facts::of(path).at(path)?.unwrap_or(facts))
+    }
+
+    /// The same for a file that no record names.
+    pub fn shield_unrecorded(&mut self, path: &Path) -> Result<()> {
+        let Ok(Some(facts)) = Facts::of(path) else { return Ok(()) };
+        if !self.renewed.contains(&facts.identity) {
+            self.exposed.insert(facts.identity);
+            self.shield(path, facts)?;
+        }
+        Ok(())
     }
 
     /// Changes a file in such a way that a later rollback knows the change for ours.

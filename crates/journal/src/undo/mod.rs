@@ -17,6 +17,7 @@ use zerocopy::FromBytes;
 pub(crate) use custody::Custody;
 pub use custody::Kept;
 pub(crate) use renewal::renew;
+pub(crate) use step::set_attributes;
 
 use crate::error::{At, Error, Result};
 use crate::facts::Facts;
@@ -56,7 +57,11 @@ impl Plan {
                 let Header { kind, author, facts, .. } = &record.header;
                 match (kind, Sighting::read_from_bytes(data)) {
                     (Kind::Sighting, Ok(sighting)) => witnesses.add_evicted(*author, sighting),
-                    (Kind::State | Kind::Remove, _) => witnesses.compare(*author, facts),
+                    (Kind::State, _) => {
+                        witnesses.compare(*author, facts);
+                        witnesses.begin_count(*author, facts, record.header.length);
+                    }
+                    (Kind::Remove, _) => witnesses.compare(*author, facts),
                     _ => {}
                 }
                 if let Some(path) =
@@ -72,10 +77,6 @@ impl Plan {
 
     pub fn records(&self) -> impl Iterator<Item = &Record> {
         self.segments.iter().flat_map(|(_, segment)| &segment.records)
-    }
-
-    pub fn segment_paths(&self) -> impl Iterator<Item = &Path> {
-        self.segments.iter().map(|(_, segment)| segment.path.as_path())
     }
 
     pub fn carry_out(self, store: &Store, custody: &mut Custody<'_>) -> Result<()> {
@@ -116,6 +117,7 @@ impl Plan {
             fence.wait();
             store.remove(link)?;
         }
+        custody.relinked.clear();
         if segments.len() > 1 {
             store.sync()?;
         }

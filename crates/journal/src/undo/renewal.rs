@@ -1,13 +1,13 @@
 //! Moves a file to a new inode, so that writes through old descriptors land nowhere.
 
 use std::fs::{self, File, FileTimes};
-use std::io::{self, Read, Seek};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
 
-use rustix::fs::{SeekFrom, XattrFlags, fgetxattr, flistxattr, fsetxattr, seek};
-use rustix::io::Errno;
+use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fsetxattr};
 
+use crate::content;
 use crate::journal::Fence;
 
 /// The kernel's limit on an extended attribute, and on the list of their names.
@@ -24,7 +24,7 @@ pub fn renew(path: &Path, fence: Fence<'_>, made: impl FnOnce(&Path)) -> io::Res
     let new = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
     let finish = || {
         fchown(&new, Some(status.uid()), Some(status.gid()))?;
-        copy_content(&old, &new)?;
+        content::copy(&old, &new)?;
         copy_attributes(&old, &new);
         new.set_permissions(status.permissions())?;
         let times = FileTimes::new().set_accessed(status.accessed()?);
@@ -35,24 +35,6 @@ pub fn renew(path: &Path, fence: Fence<'_>, made: impl FnOnce(&Path)) -> io::Res
         fs::rename(&draft, path)
     };
     finish().inspect_err(|_| drop(fs::remove_file(&draft)))
-}
-
-/// Fills the empty file `to`, leaving holes where `from` has them.
-pub fn copy_content(mut from: &File, mut to: &File) -> io::Result<()> {
-    let size = from.metadata()?.len();
-    let mut offset = 0;
-    while offset < size {
-        let (start, end) = match seek(from, SeekFrom::Data(offset)) {
-            Ok(start) => (start, seek(from, SeekFrom::Hole(start))?),
-            Err(Errno::NXIO) => break,
-            Err(_) => (offset, size),
-        };
-        from.seek(io::SeekFrom::Start(start))?;
-        to.seek(io::SeekFrom::Start(start))?;
-        io::copy(&mut from.take(end - start), &mut to)?;
-        offset = end;
-    }
-    to.set_len(size)
 }
 
 /// Access control lists among them. Some belong to the system, which sets them itself.

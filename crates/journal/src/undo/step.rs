@@ -87,7 +87,7 @@ fn write_zeros(file: &File, range: Range<u64>) -> io::Result<()> {
     })
 }
 
-fn set_attributes(path: &Path, old: &Facts) -> Result<()> {
+pub fn set_attributes(path: &Path, old: &Facts) -> Result<()> {
     apply_attributes(path, old).at(path)
 }
 

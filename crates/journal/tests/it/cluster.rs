@@ -18,7 +18,8 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     pub directory: PathBuf,
     pub work: PathBuf,
-    pub pinned: Vec<PathBuf>,
+    /// What all nodes' stations have in common.
+    pub template: Station,
     hosts: u32,
     _places: [TempDir; 2],
 }
@@ -27,9 +28,9 @@ impl Cluster {
     pub fn on(files: &str, journal: &str, nodes: usize) -> Self {
         let places = [files, journal].map(|parent| TempDir::new_in(parent).unwrap());
         let [work, directory] = [0, 1].map(|index| places[index].path().canonicalize().unwrap());
-        let (pinned, hosts) = (Vec::new(), 0);
+        let (template, hosts) = (Station::default(), 0);
         let mut cluster =
-            Self { nodes: Vec::new(), directory, work, pinned, hosts, _places: places };
+            Self { nodes: Vec::new(), directory, work, template, hosts, _places: places };
         (0..nodes).for_each(|_| cluster.add());
         cluster.roll_back(0);
         cluster
@@ -60,8 +61,7 @@ impl Cluster {
             host: self.nodes[index].host.clone(),
             has_peers: self.nodes.len() > 1,
             follows: index > 0,
-            pinned: self.pinned.clone(),
-            ..Station::default()
+            ..self.template.clone()
         }
     }
 
@@ -77,7 +77,9 @@ impl Cluster {
             restarts.extend(restart);
             kept.extend(more);
         }
-        self.nodes.iter().for_each(|node| node.journal.resume(epoch, &restarts[0]));
+        for (index, node) in self.nodes.iter().enumerate() {
+            kept.extend(node.journal.resume(epoch, &self.station(index), &restarts[0])?);
+        }
         Ok(kept)
     }
 

@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use belay_journal::Change;
-
-use crate::job::{Job, entry};
+use crate::job::Job;
 
 #[track_caller]
 fn roll_back_keeping(job: &Job, epoch: u32, name: &str, content: &str) {
@@ -85,9 +83,5 @@ fn a_file_in_a_directory_that_the_job_made() {
     assert_eq!(job.read("out/notes"), "mine");
     assert!(!job.path("out/ours").exists());
 
-    let path = job.c_path("out");
-    let change = Change::MakeDirectory(entry(&path)).examine().unwrap();
-    let again = job.recorder.perform(&change, &mut || unreachable!());
-    assert!(matches!(again, belay_journal::Outcome::Done(Ok(0))));
-    assert_eq!(job.mkdir("out"), Err(rustix::io::Errno::EXIST));
+    job.assert_may_make_again("out");
 }

@@ -1,24 +1,30 @@
 //! Writers and rollbacks that get `SIGKILL`. The victims are further runs of this test program.
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use belay_journal::Journal;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
 
+use crate::cluster::Cluster;
 use crate::job::{self, DISK, Job, MEMORY, Process};
 use crate::random::{apply, change, populate};
 
 const READY: &str = "the victim is ready";
 
 fn start(job: &Job, role: &str) -> Child {
+    start_on(&job.directory, &job.journal, &job.work, role)
+}
+
+fn start_on(directory: &Path, journal: &Journal, work: &Path, role: &str) -> Child {
     let mut victim = Command::new(env::current_exe().unwrap())
         .args(["--exact", "interrupted::victim", "--ignored", "--nocapture"])
-        .envs([("VICTIM_JOB", &job.directory), ("VICTIM_WORK", &job.work)])
-        .env("VICTIM_STATE", job.journal.state())
+        .envs([("VICTIM_JOB", directory), ("VICTIM_WORK", work)])
+        .env("VICTIM_STATE", journal.state())
         .env("VICTIM_ROLE", role)
         .stdout(Stdio::piped())
         .spawn()
@@ -92,5 +98,40 @@ fn killed_rollbacks() {
             job.journal.roll_back(0).unwrap();
             assert_eq!(job.tree(), before, "round {round}");
         }
+    }
+}
+
+#[test]
+fn writers_killed_in_their_turn_and_rollbacks_repeated_elsewhere() {
+    let mut cluster = Cluster::on(MEMORY, MEMORY, 3);
+    populate(&cluster[0]);
+    let before = cluster[0].tree();
+    for round in 0..20 {
+        let start = |node: usize, role| {
+            start_on(&cluster.directory, &cluster.nodes[node].journal, &cluster.work, role)
+        };
+        let mut victims = [0, 1, 2].map(|node| start(node, "linking writer"));
+        for (node, victim) in victims.iter_mut().enumerate() {
+            thread::sleep(Duration::from_micros(500 * round));
+            victim.kill().unwrap();
+            victim.wait().unwrap();
+            // The last node is lost, and may keep the turn for good.
+            if node < 2 {
+                cluster.nodes[node].journal.tidy();
+                assert!(!cluster.nodes[node].journal.has_turn());
+            }
+        }
+        for attempt in 0..4 {
+            let mut agent = start(0, "agent");
+            thread::sleep(Duration::from_micros(1500 * attempt));
+            agent.kill().unwrap();
+            agent.wait().unwrap();
+        }
+        for _ in 0..3 {
+            cluster.lose(0);
+            cluster.add();
+        }
+        cluster.try_roll_back(0).unwrap();
+        assert_eq!(cluster[0].tree(), before, "round {round}");
     }
 }

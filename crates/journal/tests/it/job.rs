@@ -181,6 +181,15 @@ impl Process {
         self.perform(Change::MakeDirectory(entry(&path)), || rustix::fs::mkdir(&path, Mode::RWXU))
     }
 
+    /// `mkdir` must succeed once, though the directory is there.
+    pub fn assert_may_make_again(&self, name: &str) {
+        let path = self.c_path(name);
+        let change = Change::MakeDirectory(entry(&path)).examine().unwrap();
+        let again = self.recorder.perform(&change, &mut || unreachable!());
+        assert!(matches!(again, Outcome::Done(Ok(0))));
+        assert_eq!(self.mkdir(name), Err(rustix::io::Errno::EXIST));
+    }
+
     pub fn symlink(&self, content: &str, name: &str) -> Result<()> {
         let path = self.c_path(name);
         self.perform(Change::Create(entry(&path)), || rustix::fs::symlink(content, &path))

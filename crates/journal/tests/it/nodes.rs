@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::thread;
 
+use belay_journal::Span;
 use proptest::prelude::*;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 use crate::cluster::Cluster;
 use crate::interrupted::change_at_random;
@@ -95,4 +98,62 @@ fn racing_nodes_are_undone_across_a_cut_that_they_do_not_wait_for() {
         cluster.roll_back(0);
         assert_eq!(cluster[0].tree(), before, "round {round}");
     }
+}
+
+#[test]
+fn one_nodes_writes_are_not_foreign_to_another_but_a_strangers_are() {
+    let cluster = Cluster::on(MEMORY, MEMORY, 3);
+    cluster[0].plant("log", "start\n");
+    cluster[0].plant("grid", vec![7; 4 << 20]);
+    let before = cluster[0].tree();
+    let write_together = || {
+        thread::scope(|scope| {
+            for (node, rank) in cluster.nodes.iter().map(|node| &node.process).zip(0..) {
+                scope.spawn(move || {
+                    let log = node.open("log", OFlags::APPEND).unwrap();
+                    let grid = node.open("grid", OFlags::empty()).unwrap();
+                    for step in 0..2000 {
+                        node.write(&log, b"line\n").unwrap();
+                        node.write_at(&grid, &[1; 900], (step * 3 + rank) * 900).unwrap();
+                    }
+                });
+            }
+        });
+    };
+    write_together();
+    cluster.commit(1);
+    write_together();
+    cluster.roll_back(0);
+    assert_eq!(cluster[0].tree(), before);
+
+    write_together();
+    cluster[0].plant("log", cluster[0].read("log") + "a note\n");
+    write_together();
+    let kept = cluster.try_roll_back(0).unwrap();
+    assert_eq!(kept.iter().map(|it| &it.original).collect::<Vec<_>>(), [&cluster[0].path("log")]);
+    assert!(std::fs::read_to_string(&kept[0].copy).unwrap().contains("a note"));
+    assert_eq!(cluster[0].tree(), before);
+}
+
+#[test]
+fn a_gap_that_only_a_lost_node_knew_of_is_refused() {
+    let mut cluster = Cluster::on(DISK, DISK, 2);
+    cluster[0].plant("big", vec![1; 1 << 20]);
+    cluster[0].remove("big").unwrap();
+    let file = cluster[1].open("out", OFlags::CREATE).unwrap();
+    let mut answers = [Err(Errno::DQUOT), Ok(1)].into_iter();
+    cluster[1].content(&file, Span::Cursor { length: 1 }, || answers.next().unwrap()).unwrap();
+    cluster.lose(1);
+    let error = cluster.try_roll_back(0).unwrap_err().to_string();
+    assert!(error.contains("/out was not journalled: Disk quota exceeded"), "{error}");
+}
+
+#[test]
+fn a_directory_that_had_to_stay_can_be_made_again_on_any_node() {
+    let cluster = Cluster::on(MEMORY, MEMORY, 2);
+    cluster[1].mkdir("out").unwrap();
+    cluster[1].plant("out/notes", "mine");
+    cluster.roll_back(0);
+    cluster.roll_back(0);
+    cluster[1].assert_may_make_again("out");
 }

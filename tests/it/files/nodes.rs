@@ -1,0 +1,68 @@
+//! Files of a job on several nodes, shared and node-local.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use super::{CONTENT, describe, kept, open_all_gates, run_past_checkpoint};
+use crate::harness::{Cluster, Flavor, LOCAL_DISK, Launch, Mpi, Site};
+
+const HOSTS: &str = "n1:1,n2:1,n3:1";
+
+fn program() -> Option<PathBuf> {
+    Some(Mpi::find(Flavor::OpenMpi4)?.compile("files/nodes.c"))
+}
+
+/// `out` must be what a run on one machine leaves, and no change may have passed for foreign.
+#[track_caller]
+fn assert_as_undisturbed(site: &Site, run: impl Fn(&Site, &str) -> Launch) {
+    let plain = Site::new();
+    open_all_gates(&plain);
+    run(&plain, plain.root().to_str().unwrap()).finish().success();
+    assert_eq!(describe(site, "out", CONTENT), describe(&plain, "out", CONTENT));
+    assert_eq!(kept(site), [""; 0]);
+}
+
+#[test]
+fn a_crash_and_a_partition_leave_no_trace() {
+    let (Some(mut cluster), Some(program)) = (Cluster::with_ssh(3), program()) else { return };
+    let site = cluster.site();
+    let script = "exec >>$1/shell-$BELAY_RANK; echo before; $0 $1; echo after; \
+        cp $1/shell-$BELAY_RANK out";
+    let run = |site: &Site, local: &str| {
+        site.run("sh").args(["-c", script, site.import(&program).to_str().unwrap(), local]).ranks(3)
+    };
+    let job = run(&site, LOCAL_DISK).flags(["--hosts", HOSTS]).start();
+    run_past_checkpoint(&job, 0);
+    cluster.crash("n1");
+    job.wait_recovered(1);
+    job.open("1");
+
+    run_past_checkpoint(&job, 2);
+    let old_log = fs::File::open(site.path("out/log")).unwrap();
+    cluster.cut_off("n3");
+    job.wait_recovered(2);
+    assert_eq!(old_log.metadata().unwrap().nlink(), 0, "late writes must land nowhere");
+    cluster.reconnect("n3");
+    open_all_gates(&site);
+    job.finish().success();
+    assert_as_undisturbed(&site, run);
+}
+
+#[test]
+fn local_files_survive_a_wipe_and_never_merge() {
+    let (Some(cluster), Some(program)) = (Cluster::with_ssh(3), program()) else { return };
+    let site = cluster.site();
+    let run = |site: &Site, local: &str| site.run(site.import(&program)).args([local]).ranks(3);
+    let job = run(&site, LOCAL_DISK).args(["same"]).flags(["--hosts", HOSTS]).start();
+    run_past_checkpoint(&job, 0);
+    job.stop().code(75);
+    cluster.administer("n1", &format!("rm -r {LOCAL_DISK}/same"));
+
+    let refusal = site.resume(&["--hosts", "n1:2,n2:1"]).finish().failure();
+    refusal.says(&format!("ranks 0 and 1 each have a node-local file {LOCAL_DISK}/same/closed"));
+    // Every rank finds another's files where it arrives, or none.
+    open_all_gates(&site);
+    site.resume(&["--hosts", "n3:1,n1:1,n2:1"]).finish().success();
+    assert_as_undisturbed(&site, run);
+}
