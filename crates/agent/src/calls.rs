@@ -189,7 +189,10 @@ impl Node<'_> {
             }
             Request::Takeover { certain } => self.consider_takeover(rank, certain, caller),
             Request::RealId { pid } => {
-                let owner = self.slots.values().find(|slot| slot.believed_id == Some(pid));
+                // An id that a rank has brought from another node may be in use on this one.
+                let is_child = caller.process.children().is_ok_and(|all| all.contains(&Proc(pid)));
+                let owner =
+                    self.slots.values().find(|slot| !is_child && slot.believed_id == Some(pid));
                 let real = owner.and_then(Slot::mpi_pid).map_or(pid, |process| process.0);
                 let _ = packet::send(&caller.socket, &mut [0; 8], &real, &[]);
             }

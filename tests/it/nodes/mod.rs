@@ -1,3 +1,5 @@
 //! Jobs on a cluster whose nodes crash and are cut off.
 
 mod limits;
+mod seats;
+mod storage;

@@ -15,7 +15,6 @@ use std::time::Duration;
 use std::{io, thread};
 
 use belay_control::node::Event;
-use belay_control::seating::Seating;
 use belay_control::{Epoch, NodeId, Problem, Rank};
 use belay_net::{Address, Door, Reach};
 use serde::{Deserialize, Serialize};
@@ -136,8 +135,9 @@ impl Node<'_> {
         });
         let (shelf, served) = (shelf.clone(), shelf.clone());
         let welcome = move |socket| drop(peer::serve(&served, socket));
+        let hosts = seating.seats.iter().map(|seat| seat.host.as_str());
         let door = (seating.seats.len() > 1)
-            .then(|| Door::open(&self.job.secret, reach(seating), welcome))
+            .then(|| Door::open(&self.job.secret, Reach::among(hosts), welcome))
             .transpose();
         storage.door = match door {
             Ok(door) => door,
@@ -235,15 +235,5 @@ impl Node<'_> {
                 node.tell(Event::Drained { epoch, problem: outcome.err() });
             }
         });
-    }
-}
-
-fn reach(seating: &Seating) -> Reach {
-    let own = rustix::system::uname();
-    let is_here = |host: &str| host == "localhost" || host.as_bytes() == own.nodename().to_bytes();
-    if seating.seats.iter().all(|seat| is_here(&seat.host)) {
-        Reach::Loopback
-    } else {
-        Reach::Network
     }
 }
