@@ -71,6 +71,8 @@ enum Command {
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
+    Sentinel,
+    #[command(hide = true)]
     Node {
         /// Started by srun
         #[arg(long)]
@@ -96,6 +98,7 @@ fn main() -> ExitCode {
             belay_supervisor::serve_node(step, &PAYLOAD);
             Ok(ExitCode::SUCCESS)
         }
+        Command::Sentinel => belay_supervisor::stand_sentinel().map(|()| ExitCode::SUCCESS),
         Command::Agent => Ok(belay_agent::run()),
     };
     outcome.unwrap_or_else(|problem| {

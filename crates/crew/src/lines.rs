@@ -23,6 +23,9 @@ const PATIENCE: Patience =
 /// A controller that hangs up this often in a row, with nothing said, has another parent.
 const MAX_FRUITLESS_CALLS: u32 = 5;
 
+/// Why a node is lost whose host still answers.
+pub const CONTROLLER_GONE: &str = "its controller has gone";
+
 pub fn call(line: Line, term: Term, member: Member, secret: Secret, post: Post) -> Link {
     let link = Link::default();
     let reader = link.clone();
@@ -35,7 +38,7 @@ pub fn call(line: Line, term: Term, member: Member, secret: Secret, post: Post) 
             }
             let mut socket = dial(&member.address, &secret, PATIENCE).map_err(|error| {
                 io::Error::other(match error {
-                    DialError::Closed(_) => "its controller has gone".to_owned(),
+                    DialError::Closed(_) => CONTROLLER_GONE.to_owned(),
                     error if calls.get() == 1 => error.to_string(),
                     _ => "it does not answer".to_owned(),
                 })

@@ -21,6 +21,7 @@ mod segment;
 mod shared;
 mod sighting;
 mod states;
+mod survey;
 mod sync;
 #[allow(unsafe_code)]
 mod system;
@@ -34,5 +35,6 @@ pub use journal::{Journal, Places};
 pub use record::{Call, Change, Examined, Outcome, Recorder, Span};
 pub use rollback::{Presence, Restart, Station};
 pub use shared::Hold;
+pub use survey::{ChangedFile, changed_files};
 pub use sync::Unsynced;
 pub use undo::Kept;

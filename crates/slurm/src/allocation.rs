@@ -17,7 +17,7 @@ pub struct Allocation {
     task: Option<(u32, u32)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Requeue {
     /// Does nothing otherwise, so that it cannot revive a job that has just been cancelled.
     IfRunning,
@@ -40,8 +40,8 @@ impl Allocation {
     }
 
     /// The batch script's process, unless `srun` stands between it and this one.
-    pub fn script_pid() -> Option<u32> {
-        number("SLURM_TASK_PID").filter(|_| env::var_os("SLURM_STEP_ID").is_none())
+    pub fn script_pid() -> Option<i32> {
+        number("SLURM_TASK_PID").filter(|_| env::var_os("SLURM_STEP_ID").is_none())?.try_into().ok()
     }
 
     /// What Slurm's commands call the job. One task of an array has the array's own id, under
@@ -76,8 +76,8 @@ impl Allocation {
     }
 
     /// Gives these hosts back. A running job then outlives their failure, even without `--no-kill`.
-    pub fn give_up(&self, hosts: &[String]) -> Result<(), Error> {
-        let listed = run("scontrol", &["show", "hostnames", &self.facts()?.nodes])?;
+    pub fn give_up(&self, hosts: &[String], facts: &Facts) -> Result<(), Error> {
+        let listed = run("scontrol", &["show", "hostnames", &facts.nodes])?;
         let (gone, kept): (Vec<_>, Vec<_>) =
             listed.lines().partition(|node| hosts.iter().any(|host| host == node));
         if gone.is_empty() {

@@ -6,13 +6,16 @@ use std::time::{Duration, SystemTime};
 pub const FIELDS: &str =
     "State:|,RestartCnt:|,Requeue:|,EndTime:|,PreemptTime:|,Reason:|,NodeList:|,StdOut:";
 
+const FINAL_STATES: &str =
+    "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Running,
     Suspended,
     /// The job has been put back in the queue, and may already run elsewhere.
     Requeued,
-    /// Slurm has ended the job, at its time limit or for another job.
+    /// Ended by its time limit, for another job, or by a signal to its script.
     Expired,
     /// Cancelled, or ended in some other way.
     Over,
@@ -21,6 +24,8 @@ pub enum Standing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Facts {
     pub standing: Standing,
+    /// Whether the job as a whole has left the queue, in this allocation or a later one.
+    pub has_left_queue: bool,
     pub may_requeue: bool,
     /// Whether it has been chosen to make way for another job. It runs on for its grace time.
     pub is_preempted: bool,
@@ -36,6 +41,7 @@ impl Facts {
     pub(crate) fn of_unknown_job() -> Self {
         Self {
             standing: Standing::Over,
+            has_left_queue: true,
             may_requeue: false,
             is_preempted: false,
             ends_at: None,
@@ -60,10 +66,13 @@ impl Facts {
             "SUSPENDED" | "STOPPED" => Standing::Suspended,
             "TIMEOUT" | "PREEMPTED" => Standing::Expired,
             "COMPLETING" if reason == "TimeLimit" || was_preempted => Standing::Expired,
+            // Slurm's word for a script that a signal has killed, as `--signal=B:TERM` does.
+            "COMPLETING" | "FAILED" if reason == "JobLaunchFailure" => Standing::Expired,
             _ => Standing::Over,
         };
         Some(Self {
             standing,
+            has_left_queue: FINAL_STATES.split(' ').any(|it| it == state),
             may_requeue: requeue != "0",
             is_preempted: preempted.is_some(),
             ends_at: end.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(it))),
@@ -82,6 +91,7 @@ mod tests {
         let facts = Facts::parse("RUNNING|2|0|1000|N/A|None|n[1,3]|/a|b.out", 2).unwrap();
         let expected = Facts {
             standing: Standing::Running,
+            has_left_queue: false,
             may_requeue: false,
             is_preempted: false,
             ends_at: Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1000)),

@@ -169,6 +169,16 @@ impl Spool {
     }
 }
 
+/// How much of its input the job has been given.
+pub fn spooled_bytes(directory: &JobDirectory) -> u64 {
+    fs::metadata(directory.file(INPUT)).map_or(0, |found| found.len())
+}
+
+/// Takes what an earlier run of the same command took.
+pub fn skip(bytes: u64) {
+    let _ = standard_input().and_then(|input| io::copy(&mut input.take(bytes), &mut io::sink()));
+}
+
 fn standard_input() -> io::Result<File> {
     io::stdin().as_fd().try_clone_to_owned().map(File::from)
 }

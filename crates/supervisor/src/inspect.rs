@@ -109,6 +109,7 @@ pub fn clean(directory: &JobDirectory) -> Result<Cleaned, Problem> {
         let _lock = Lock::acquire(directory, Mail::new().inbox())?;
         freed_bytes = directory.recovery_bytes();
         directory.remove_recovery_data()?;
+        freed_bytes += crate::batch::sweep(directory);
     }
     Ok(Cleaned { directory: directory.path().to_string_lossy().into_owned(), running, freed_bytes })
 }

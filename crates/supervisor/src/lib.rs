@@ -16,12 +16,13 @@ mod output;
 mod payload;
 mod process;
 mod remote;
+mod session;
 mod signals;
 mod space;
 mod start;
 mod words;
 
-pub use batch::abandoned;
+pub use batch::{abandoned, resume, run, stand_sentinel};
 pub use belay_hosts::MAX_RANKS;
 pub use directory::JobDirectory;
 pub use directory::history::{CheckpointEntry, RecoveryEntry};
@@ -33,7 +34,7 @@ pub use machine::{Every, Request, State};
 pub use payload::Payload;
 pub use remote::ask;
 pub use signals::survive_file_size_limit;
-pub use start::{Options, resume, run};
+pub use start::Options;
 pub use words::Bytes;
 
 /// The exit code of a job that stopped with a checkpoint: `EX_TEMPFAIL`.

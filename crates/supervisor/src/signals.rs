@@ -1,16 +1,18 @@
 //! Turns the signals that a supervisor answers into messages.
 
-use std::{io, thread};
+use std::thread;
 
+use belay_control::Problem;
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use crate::driver::{Inbox, Message};
 
-pub fn forward(inbox: Inbox) -> io::Result<()> {
+pub fn forward(inbox: Inbox) -> Result<(), Problem> {
     // `nohup` ignores SIGHUP so that the job outlives its terminal.
     let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hangup))?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hangup))
+        .map_err(|error| Problem::new(format!("cannot catch signals: {error}")))?;
     thread::spawn(move || signals.forever().for_each(|signal| inbox.post(Message::Signal(signal))));
     Ok(())
 }

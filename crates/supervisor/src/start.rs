@@ -1,27 +1,29 @@
 //! `belay run` and `belay resume`: every check and preparation before the first launch.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::{self, Path, PathBuf};
-use std::{env, io};
 
 use belay_control::Problem;
-use belay_control::node::{Job, Secret};
+use belay_control::node::Secret;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::batch::{Step, StepJob};
 use crate::directory::history::History;
 use crate::directory::lock::Lock;
-use crate::directory::records::{self, Durability, JobRecord, StatusRecord, Text};
+use crate::directory::records::{self, Durability, JobRecord, Text};
 use crate::directory::store::{self, Store};
-use crate::directory::{BUILD, HISTORY, JOB, JobDirectory, SHOWN, STATUS, build, remove};
-use crate::driver::{Driver, Mail, Parts};
+use crate::directory::{BUILD, HISTORY, JOB, JobDirectory, STATUS, build, remove};
+use crate::driver::Mail;
 use crate::fleet::{Fleet, Placing};
-use crate::input::{InputFile, Spool};
+use crate::input::InputFile;
 use crate::inspect::recorded_status;
-use crate::machine::{Counters, Every, Machine, Plan, State};
-use crate::output::{Console, Output};
+use crate::machine::{Counters, Every, State};
+use crate::output::Remains;
 use crate::payload::Payload;
+use crate::session::{Session, agent_job};
+use crate::signals;
 use crate::words::cannot;
-use crate::{remote, signals};
 
 /// The flags of `run` and `resume`. What is left out keeps its default, or the job's earlier value.
 #[derive(Default)]
@@ -38,14 +40,16 @@ pub struct Options {
     pub placing: Placing,
 }
 
-/// Runs a new job to its end, and gives the exit code.
-pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result<u8, Problem> {
+pub fn run(
+    command: &[OsString],
+    options: &Options,
+    payload: &Payload,
+    step: Option<Step>,
+) -> Result<u8, Problem> {
     let (mut record, notices) = describe_job(command, options, payload)?;
     let working_directory = PathBuf::from(record.working_directory.to_os());
     let directory = JobDirectory::create(options.directory.as_deref(), &working_directory)?;
-    directory.check_owner()?;
-    let mail = Mail::new();
-    let lock = Lock::acquire(&directory, mail.inbox())?;
+    let (lock, mail) = take_charge(&directory, step.as_ref())?;
     let job = agent_job(&record, &directory);
     let fleet = Fleet::start(&options.placing, options.ranks, &job, mail.inbox())?;
     record.ranks = fleet.ranks();
@@ -55,24 +59,65 @@ pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result
     let history = History::open(&directory)?;
     write_record(&directory, &record, Durability::Cached)?;
     let store = Store::create(&directory, record.token)?;
-    let counters = Counters::default();
-    Session { directory, lock, record, store, history, counters, notices, fleet, mail }.supervise()
+    let (counters, remains) = (Counters::default(), Remains::new());
+    Session {
+        directory,
+        lock,
+        record,
+        store,
+        history,
+        counters,
+        notices,
+        fleet,
+        mail,
+        step,
+        remains,
+    }
+    .supervise()
 }
 
-/// Takes a job on from its newest checkpoint, and gives the exit code.
-pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
-    let directory = JobDirectory::find(options.directory.as_deref())?;
-    directory.check_owner()?;
-    let mail = Mail::new();
-    let lock = Lock::acquire(&directory, mail.inbox())?;
+pub fn resume(options: &Options, payload: &Payload, step: Option<Step>) -> Result<u8, Problem> {
+    go_on(JobDirectory::find(options.directory.as_deref())?, options, payload, step)
+}
+
+/// Resumes the job of a step that an earlier allocation left unfinished.
+pub fn carry_on(
+    job: &StepJob,
+    options: &Options,
+    payload: &Payload,
+    step: Step,
+) -> Result<u8, Problem> {
+    let name = PathBuf::from(job.name.to_os());
+    let is_same = |found: &JobDirectory| found.record().is_ok_and(|it| it.token == job.token);
+    let directory = JobDirectory::find(Some(&name)).ok().filter(is_same).ok_or_else(|| {
+        Problem::new(format!("the job that this step had begun is no longer in {}", name.display()))
+            .hint("the script must not remove or replace it when it runs again; submit it anew")
+    })?;
+    go_on(directory, options, payload, Some(step))
+}
+
+fn go_on(
+    directory: JobDirectory,
+    options: &Options,
+    payload: &Payload,
+    step: Option<Step>,
+) -> Result<u8, Problem> {
+    let repeated = step.as_ref().filter(|step| step.is_repeat);
+    let (lock, mail) = take_charge(&directory, step.as_ref())?;
     let mut record = directory.record()?;
     let status = recorded_status(&directory);
+    if let Some(step) = repeated
+        && (status.state == State::Finished || step.record()?.end.is_some())
+    {
+        return step.accept_finished(&directory);
+    }
     if status.state == State::Finished {
         return Err(Problem::new(format!("the job in {} has finished", directory.name()))
             .hint("there is nothing to resume; `belay run` starts a new job"));
     }
     if record.payload_hash != payload.hash {
         drop(lock);
+        step.iter().for_each(Step::release);
         let error = build::hand_over(&directory);
         return Err(Problem::new(format!(
             "the job was started by another build of Belay ({}), and its copy in {} cannot take \
@@ -82,7 +127,15 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
         ))
         .hint("resume it with the build that started it, or start over with `belay run --fresh`"));
     }
-    override_settings(&mut record, options)?;
+    // The flags of a repeated step have had their effect.
+    if repeated.is_none() {
+        override_settings(&mut record, options)?;
+    }
+    let newest = store::committed(&directory).pop().unwrap_or(0);
+    let remains = repeated
+        .map(|step| step.catch_up(&directory, newest, &lock))
+        .transpose()?
+        .unwrap_or_default();
     restore_payload(&record, payload)?;
     let (store, notices) = open_checkpoints(&directory, &record)?;
     let job = agent_job(&record, &directory);
@@ -94,7 +147,30 @@ pub fn resume(options: &Options, payload: &Payload) -> Result<u8, Problem> {
         restarts: status.restarts,
     };
     let history = History::open(&directory)?;
-    Session { directory, lock, record, store, history, counters, notices, fleet, mail }.supervise()
+    Session {
+        directory,
+        lock,
+        record,
+        store,
+        history,
+        counters,
+        notices,
+        fleet,
+        mail,
+        step,
+        remains,
+    }
+    .supervise()
+}
+
+fn take_charge(directory: &JobDirectory, step: Option<&Step>) -> Result<(Lock, Mail), Problem> {
+    directory.check_owner()?;
+    let mail = Mail::new();
+    // A step that died of SIGTERM would let its script go on. Others may be interrupted at once.
+    if step.is_some() {
+        signals::forward(mail.inbox())?;
+    }
+    Ok((Lock::acquire(directory, mail.inbox())?, mail))
 }
 
 /// Also gives what the user should be told.
@@ -244,102 +320,4 @@ fn open_checkpoints(
         epoch => format!("resuming from checkpoint {epoch}"),
     });
     Ok((store, notices))
-}
-
-struct Session {
-    directory: JobDirectory,
-    lock: Lock,
-    record: JobRecord,
-    store: Store,
-    history: History,
-    counters: Counters,
-    notices: Vec<String>,
-    fleet: Fleet,
-    mail: Mail,
-}
-
-impl Session {
-    fn supervise(self) -> Result<u8, Problem> {
-        let Self {
-            directory,
-            lock,
-            record,
-            store,
-            mut history,
-            counters,
-            mut notices,
-            fleet,
-            mail,
-        } = self;
-        let failed_to = |what: &'static str| {
-            move |error: io::Error| Problem::new(format!("cannot {what}: {error}"))
-        };
-        let resumed_file = record.input_file.as_ref().filter(|_| counters.incarnation > 0);
-        let spool = Spool::open(&directory, resumed_file, mail.inbox())?;
-        if spool.is_partial() && resumed_file.is_none() {
-            notices.push("the input that the job had read is replayed; what follows comes from this command's standard input".to_owned());
-        }
-        let shown = directory.file(SHOWN);
-        let console = Console::open(&shown, mail.inbox()).map_err(cannot("write", &shown))?;
-        remote::listen(record.token, record.secret, mail.inbox())
-            .map_err(failed_to("open the control socket"))?;
-        signals::forward(mail.inbox()).map_err(failed_to("catch signals"))?;
-
-        if !fleet.members().is_empty() {
-            lock.share_with_nodes()?;
-        }
-
-        let kept = store.checkpoints();
-        let Counters { last_epoch, incarnation, restarts } = counters;
-        let checkpoint = kept.last().map_or(0, |newest| newest.epoch);
-        // The one write of the status that must work: it claims the room for all later ones.
-        let status =
-            StatusRecord { checkpoint, restarts, last_epoch, incarnation, ..Default::default() };
-        let path = directory.file(STATUS);
-        records::write(&path, &status, Durability::Cached).map_err(cannot("write", &path))?;
-
-        let mut job = agent_job(&record, &directory);
-        job.may_move |= !fleet.members().is_empty();
-        let words: Vec<_> = job.command.iter().map(|word| word.to_string_lossy()).collect();
-        history.log(&format!("-n {} -- {}", job.ranks, words.join(" ")));
-        for notice in notices {
-            history.log(&notice);
-            console.say(&notice);
-        }
-        let JobRecord { ranks, every, max_restarts, keep, .. } = record;
-        let nodes = u32::try_from(fleet.members().len().max(1)).unwrap_or(u32::MAX);
-        let has_local_storage = job.local_directory.is_some();
-        let output = Output::new(console, ranks);
-        let parts =
-            Parts { directory, lock, job, fleet, keep, store, history, output, spool, mail };
-        Driver::new(
-            parts,
-            Machine::start(Plan { nodes, has_local_storage, every, max_restarts, kept, counters }),
-        )
-        .run()
-    }
-}
-
-fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
-    Job {
-        token: record.token,
-        secret: record.secret,
-        directory: directory.path().to_owned(),
-        local_directory: record.local_directory.as_ref().map(|it| it.to_os().into()),
-        payload: record.payload.to_os().into(),
-        ranks: record.ranks,
-        command: record.command.iter().map(Text::to_os).collect(),
-        working_directory: record.working_directory.to_os(),
-        environment: record
-            .environment
-            .iter()
-            .map(|(name, it)| (name.to_os(), it.to_os()))
-            .collect(),
-        bind: record.bind,
-        may_move: record.local_directory.is_some() || std::env::var_os("SLURM_JOB_ID").is_some(),
-        own_output: ["/proc/self/fd/1", "/proc/self/fd/2"]
-            .into_iter()
-            .filter_map(|link| std::fs::canonicalize(link).ok().filter(|path| path.is_file()))
-            .collect(),
-    }
 }

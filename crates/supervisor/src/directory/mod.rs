@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::{io, process};
 
 use belay_control::{Problem, layout};
+use belay_slurm::Allocation;
 use rustix::process::geteuid;
 
 use self::records::JobRecord;
@@ -26,6 +27,10 @@ pub const BUILD: &str = "belay.build";
 pub const INPUT: &str = "stdin.spool";
 pub const INPUT_END: &str = "stdin.end";
 pub const SHOWN: &str = "output.position";
+/// A link to the ledger of the batch job that last ran the job.
+pub const LEDGER: &str = "slurm.ledger";
+/// With a Slurm job's id, the name of that ledger.
+pub const LEDGER_PREFIX: &str = ".slurm-";
 
 /// Where a job's files go when the directory that the user named holds other things.
 const NESTED: &str = "belay-job";
@@ -45,7 +50,8 @@ impl JobDirectory {
 
     /// The job in the given directory, or all the jobs directly under it, newest first. Not empty.
     pub fn find_all(given: Option<&Path>) -> Result<Vec<Self>, Problem> {
-        let place = given.unwrap_or(default_parent());
+        let usual = default_parent(Path::new(""));
+        let place = given.unwrap_or(&usual);
         if let Some(job) = Self::existing(place) {
             return Ok(vec![job]);
         }
@@ -69,7 +75,7 @@ impl JobDirectory {
 
     /// Makes the directory for a new job, or finds the old job that is in the way.
     pub(crate) fn create(given: Option<&Path>, working_directory: &Path) -> Result<Self, Problem> {
-        let name = given.map_or_else(|| default_parent().join(new_job_id()), Path::to_owned);
+        let name = given.map_or_else(make_default, |given| Ok(given.to_owned()))?;
         if let Some(job) = Self::existing(&name) {
             return Ok(job);
         }
@@ -111,6 +117,10 @@ impl JobDirectory {
         quoted(&self.name)
     }
 
+    pub(crate) fn given_name(&self) -> &Path {
+        &self.name
+    }
+
     pub(crate) fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
@@ -145,21 +155,43 @@ impl JobDirectory {
     }
 }
 
-/// `./belay`, unless that is a file, such as the program itself.
-fn default_parent() -> &'static Path {
-    let usual = Path::new("belay");
-    if usual.exists() && !usual.is_dir() { Path::new("belay-jobs") } else { usual }
+/// `belay` in this directory, unless that is a file, such as the program itself.
+pub(crate) fn default_parent(within: &Path) -> PathBuf {
+    let usual = within.join("belay");
+    if usual.exists() && !usual.is_dir() { within.join("belay-jobs") } else { usual }
 }
 
-fn new_job_id() -> String {
-    format!("{}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"), process::id())
+/// Under Slurm the job's id, then `<id>-2` and so on; elsewhere the time and the process.
+fn make_default() -> Result<PathBuf, Problem> {
+    let parent = default_parent(Path::new(""));
+    let id = Allocation::current().map_or_else(
+        || format!("{}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"), process::id()),
+        |allocation| allocation.job.to_string(),
+    );
+    let path =
+        |number| parent.join(if number == 1 { id.clone() } else { format!("{id}-{number}") });
+    (fs::create_dir_all(&parent).and_then(|()| make_numbered(1, path)))
+        .map_err(cannot("make the job directory", &path(1)))
+}
+
+/// Makes the first of these directories that nobody else has made.
+pub(crate) fn make_numbered(mut number: u32, path: impl Fn(u32) -> PathBuf) -> io::Result<PathBuf> {
+    loop {
+        match DirBuilder::new().mode(0o700).create(path(number)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            outcome => return outcome.map(|()| path(number)),
+        }
+    }
 }
 
 /// Whether the directory is the user's own and holds at most what a job makes before its record.
 fn is_unused(path: &Path) -> io::Result<bool> {
     const STICKY: u32 = 0o1000;
     let metadata = fs::metadata(path)?;
-    let ours = |entry: fs::DirEntry| entry.file_name() == LOCK || entry.file_name() == LOG;
+    let ours = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        name == LOCK || name == LOG || name.to_string_lossy().starts_with(LEDGER_PREFIX)
+    };
     Ok(metadata.uid() == geteuid().as_raw()
         && metadata.mode() & STICKY == 0
         && metadata.mode() & 0o200 != 0

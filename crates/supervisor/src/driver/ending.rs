@@ -20,15 +20,29 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Driver {
     pub(super) fn finish(mut self, ending: &Ending) -> Result<u8, Problem> {
+        self.confirm_tenure()?;
+        self.parts.output.flush_all();
+        let is_terminating = self.machine.is_terminating();
+        let is_interrupted = self
+            .parts
+            .step
+            .as_ref()
+            .is_some_and(|step| step.is_interrupted(ending, is_terminating));
+        let (state, code, reason) = self.announce(ending, is_interrupted);
+        let recorded = self.parts.step.as_ref().filter(|_| !is_interrupted).map(|step| {
+            self.parts.output.secure();
+            step.finish(&self.parts.directory, self.machine.newest().epoch, code)
+        });
+        if let Some(Err(problem)) = recorded {
+            self.say(&problem.to_string());
+        }
         if *ending == Ending::Finished && !self.parts.keep {
             self.crew.order(Order::Keep { epochs: Vec::new() });
         }
         self.dismiss_crew();
         self.parts.lock.tenure().confirm()?;
         self.parts.lock.nodes_have_halted();
-        self.parts.output.flush_all();
         self.parts.store.finish_deleting();
-        let (state, code, reason) = self.announce(ending);
         self.drain_briefly();
         let (ranks, exit_code) = (self.ranks.statuses(true), Some(code));
         self.publish(StatusRecord { state, ranks, exit_code, reason, ..self.live_status() });
@@ -44,7 +58,7 @@ impl Driver {
         let Parts { lock, mail, output, .. } = self.parts;
         drop(lock);
         self.answers.into_iter().for_each(|(caller, answer)| caller.answer(&answer));
-        if !matches!(ending, Ending::Signalled(_)) && !self.machine.is_terminating() {
+        if !matches!(ending, Ending::Signalled(_)) && !is_terminating {
             drain_fully(&output.console, &mail);
         }
         Ok(if code == 0 && output.console.has_lost_output() { 1 } else { code })
@@ -84,14 +98,17 @@ impl Driver {
     }
 
     /// Tells the user how the job ended and how to go on. Gives the state, exit code and reason.
-    fn announce(&mut self, ending: &Ending) -> (State, u8, Option<String>) {
+    /// How an interrupted step goes on is Slurm's to say, later.
+    fn announce(&mut self, ending: &Ending, is_interrupted: bool) -> (State, u8, Option<String>) {
         let epoch = self.machine.newest().epoch;
-        let resume = format!("go on with `belay resume {}`", self.parts.directory.name());
+        let advice = format!("go on with `belay resume {}`", self.parts.directory.name());
+        let resume =
+            |joint| if is_interrupted { String::new() } else { format!("{joint} {advice}") };
         let byte = |code: i32| u8::try_from(code).unwrap_or(1);
         match *ending {
             Ending::Finished => (State::Finished, 0, None),
             Ending::Stopped => {
-                self.say(&format!("stopped at checkpoint {epoch}; {resume}"));
+                self.say(&format!("stopped at checkpoint {epoch}{}", resume(';')));
                 (State::Stopped, EXIT_STOPPED, None)
             }
             Ending::Signalled(signal) => {
@@ -100,13 +117,13 @@ impl Driver {
                     self.say(&format!("{reason} before the first checkpoint"));
                     return (State::Failed, byte(128 + signal), Some(reason.to_owned()));
                 }
-                self.say(&format!("{reason}; checkpoint {epoch} is kept: {resume}"));
+                self.say(&format!("{reason}; checkpoint {epoch} is kept{}", resume(':')));
                 let code = if signal == libc::SIGINT { byte(128 + signal) } else { EXIT_STOPPED };
                 (State::Stopped, code, Some(reason.to_owned()))
             }
             Ending::Failed { code, ref problem } => {
                 self.say(&problem.to_string());
-                if epoch > 0 {
+                if epoch > 0 && !is_interrupted {
                     let name = self.parts.directory.name();
                     self.say(&format!(
                         "checkpoint {epoch} is kept for `belay resume {name}`; `belay clean {name}` frees it"

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
+use belay_control::Problem;
 use belay_control::node::Stream;
 use belay_crew::{Member, News};
 
@@ -28,6 +29,7 @@ pub enum Message {
     Tenure(Duration),
     /// This supervisor must end the job's processes and change nothing more in the directory.
     Evicted,
+    Notice(Problem),
     /// A piece of standard input; empty at its end.
     Input(Vec<u8>),
     /// The first failure to write to a stream.

@@ -14,6 +14,7 @@ use jiff::Timestamp;
 
 pub use self::inbox::{Inbox, Mail, Message};
 use self::nodes::Ranks;
+use crate::batch::{Step, Watch};
 use crate::directory::history::{CheckpointEntry, Entry, History, RecoveryEntry};
 use crate::directory::lock::Lock;
 use crate::directory::records::{self, Durability, StatusRecord};
@@ -22,7 +23,7 @@ use crate::directory::{JobDirectory, STATUS};
 use crate::fleet::Fleet;
 use crate::input::Spool;
 use crate::machine::{
-    Action, Checkpoint, Client, Ending, Input, Machine, Recovery, Request, Shortage,
+    Action, Checkpoint, Client, Ending, Input, Machine, Recovery, Request, Shortage, State,
 };
 use crate::output::Output;
 use crate::remote::Caller;
@@ -44,6 +45,10 @@ pub struct Parts {
     pub output: Output,
     pub spool: Spool,
     pub mail: Mail,
+    /// In a batch script.
+    pub step: Option<Step>,
+    /// In a Slurm allocation.
+    pub watch: Option<Watch>,
 }
 
 pub struct Driver {
@@ -129,11 +134,26 @@ impl Driver {
     }
 
     fn feed(&mut self, input: Input) {
+        if !matches!(input, Input::Reserved(_) | Input::Committed(_) | Input::EndsAt(_)) {
+            self.allow_for_suspension();
+        }
         self.machine.handle(self.started.elapsed(), input);
         self.status_is_stale = true;
     }
 
+    fn allow_for_suspension(&mut self) {
+        if let Some(end) = self.parts.watch.as_mut().and_then(Watch::end_after_pause) {
+            self.on_message(Message::EndsAt(end));
+        }
+    }
+
     fn keep_house(&mut self, now: Instant) {
+        self.allow_for_suspension();
+        if let Some(step) = &mut self.parts.step
+            && self.machine.state() == State::Running
+        {
+            step.while_running(self.parts.directory.path(), self.machine.newest().epoch);
+        }
         self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         if self.parts.output.console.is_swamped() {
             self.feed(Input::OutputStuck);
@@ -175,6 +195,7 @@ impl Driver {
                     "cannot write to standard {name}: {error}; what the job prints there is lost"
                 ));
             }
+            Message::Notice(problem) => self.say(&problem.to_string()),
             Message::OutputDrained => {}
         }
     }
@@ -248,7 +269,12 @@ impl Driver {
     fn commit(&mut self, checkpoint: &Checkpoint) -> Result<(), Problem> {
         let &Checkpoint { epoch, bytes, pause, processor_time, .. } = checkpoint;
         let incarnation = self.machine.counters().incarnation;
+        if let Some(step) = &mut self.parts.step {
+            step.before_commit(self.parts.directory.path(), epoch)?;
+            self.parts.output.secure();
+        }
         self.parts.store.commit(checkpoint, incarnation, self.parts.output.marks())?;
+        self.parts.step.iter().for_each(Step::after_commit);
         let (pause_ms, processor_ms) = (milliseconds(pause), milliseconds(processor_time));
         let entry =
             CheckpointEntry { epoch, time: Timestamp::now(), pause_ms, processor_ms, bytes };

@@ -42,6 +42,9 @@ impl Driver {
             Err(problem) => return self.fail(problem),
         };
         notices.iter().for_each(|notice| self.say(notice));
+        if let Some(Err(problem)) = self.parts.step.as_mut().map(|it| it.before_rollback(from)) {
+            return self.fail(problem);
+        }
         self.parts.output.rewind(self.parts.store.output_at(from));
         self.parts.spool.want(None);
         let marked = vec![0; seating.rank_count() as usize];
@@ -110,6 +113,11 @@ impl Driver {
                 let host = self.host(node);
                 self.parts.fleet.lose(node);
                 self.say(&format!("lost {host}: {why}"));
+                if let Some(watch) = &self.parts.watch
+                    && why != belay_crew::CONTROLLER_GONE
+                {
+                    watch.lose(host.clone(), self.parts.fleet.members().len() <= 1);
+                }
                 if fenced_in.is_some() || self.ranks.seating.of_node(node).is_some() {
                     self.feed(Input::Lost(format!("node {host} was lost")));
                 }

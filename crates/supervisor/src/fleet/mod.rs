@@ -33,6 +33,7 @@ pub use self::roster::Placing;
 use self::roster::{Roster, Source};
 use self::sizing::{Measures, Sizing};
 pub use self::speeds::{NodeSpeed, Speeds, measure_speeds};
+pub use self::srun::command as srun;
 use self::wire::{Habits, Invitation, Work};
 use crate::directory::LOG;
 use crate::driver::Inbox;

@@ -52,14 +52,15 @@ pub fn reach(nodes: &[&str], is_stale: bool) -> Step {
         outcomes.extend(lost.map(|node| (node.to_owned(), Err(gone.clone()))));
     }
     while !wanted.is_empty() {
-        let mut call = match Call::start(command(&wanted), "srun".into(), false) {
-            Ok(call) => call,
-            Err(error) => {
-                let absence = Absence::Unfit(cannot_run("srun", &error));
-                outcomes.extend(wanted.iter().map(|&node| (node.into(), Err(absence.clone()))));
-                break;
-            }
-        };
+        let mut call =
+            match Call::start(command(&wanted, &["node", "--step"]), "srun".into(), false) {
+                Ok(call) => call,
+                Err(error) => {
+                    let absence = Absence::Unfit(cannot_run("srun", &error));
+                    outcomes.extend(wanted.iter().map(|&node| (node.into(), Err(absence.clone()))));
+                    break;
+                }
+            };
         let reports = call.collect(wanted.len(), FIRST_LIMIT, start_limit(STRAGGLER_LIMIT));
         let silent: Vec<_> = wanted.extract_if(.., |node| !reports.contains_key(*node)).collect();
         if silent.is_empty() {
@@ -86,7 +87,8 @@ fn explain(said: &str) -> Absence {
     )))
 }
 
-fn command(nodes: &[&str]) -> Command {
+/// Runs `belay` with these arguments, once on each node.
+pub fn command(nodes: &[&str], arguments: &[&str]) -> Command {
     let mut command = Command::new("srun");
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         let flag = name.strip_prefix("SLURM_").or(name.strip_prefix("SRUN_"));
@@ -96,7 +98,7 @@ fn command(nodes: &[&str]) -> Command {
     }
     command.args(FLAGS).args(["--nodes", "--ntasks"].map(|it| format!("{it}={}", nodes.len())));
     command.arg(format!("--nodelist={}", names::fold(nodes.iter().copied())));
-    command.arg(own_program()).args(["node", "--step"]);
+    command.arg(own_program()).args(arguments);
     command
 }
 

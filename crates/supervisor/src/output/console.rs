@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,11 +12,11 @@ use std::thread;
 
 use belay_control::Rank;
 use belay_control::node::Stream;
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::stdio::{stderr, stdout};
 
-use super::Position;
+use super::transcript::{Kind, Receipt, Transcript};
+use super::{Position, STREAMS, sink};
+use crate::batch;
 use crate::directory::records::private_file;
 use crate::driver::{Inbox, Message};
 
@@ -29,18 +28,17 @@ const SWAMPED_BYTES: usize = 64 << 20;
 const PIECE_OVERHEAD_BYTES: usize = 64;
 const RECORD_BYTES: usize = 16;
 
-enum Piece {
-    Output { rank: Rank, stream: Stream, bytes: Vec<u8>, end: Position },
-    Message(String),
+struct Piece {
+    stream: Stream,
+    bytes: Vec<u8>,
+    /// Whose it is and how far that takes the stream, unless it is Belay's own.
+    end: Option<(Rank, Position)>,
+    receipt: Option<Receipt>,
 }
 
 impl Piece {
     fn weight(&self) -> usize {
-        PIECE_OVERHEAD_BYTES
-            + match self {
-                Self::Output { bytes, .. } => bytes.len(),
-                Self::Message(text) => text.len(),
-            }
+        PIECE_OVERHEAD_BYTES + self.bytes.len()
     }
 }
 
@@ -57,10 +55,18 @@ struct Shared {
 pub struct Console {
     shared: Arc<Shared>,
     writers: [Sender<Piece>; 2],
+    is_merged: bool,
+    /// Whether half a line is the last that standard error shows.
+    mid_line: bool,
+    transcript: Option<Transcript>,
 }
 
 impl Console {
-    pub fn open(positions: &Path, inbox: Inbox) -> io::Result<Self> {
+    pub fn open(
+        positions: &Path,
+        transcript: Option<Transcript>,
+        inbox: Inbox,
+    ) -> io::Result<Self> {
         let positions = private_file().read(true).open(positions)?;
         let shared = Arc::new(Shared {
             backlog_bytes: 0.into(),
@@ -71,15 +77,15 @@ impl Console {
         });
         let spawn = || {
             let (sender, pieces) = mpsc::channel();
-            let mut writer = Writer { shared: shared.clone(), mid_line: false, failed: [false; 2] };
+            let sizes = transcript.is_some().then(|| STREAMS.map(|it| sink::size(it).unwrap_or(0)));
+            let mut writer = Writer { shared: shared.clone(), sizes, failed: [false; 2] };
             thread::spawn(move || pieces.into_iter().for_each(|piece| writer.write(&piece)));
             sender
         };
-        let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        let first = spawn();
+        let (first, is_merged) = (spawn(), sink::are_one());
         // After `2>&1` one writer keeps the two streams in order.
-        let second = if identity(stdout()) == identity(stderr()) { first.clone() } else { spawn() };
-        Ok(Self { shared, writers: [first, second] })
+        let second = if is_merged { first.clone() } else { spawn() };
+        Ok(Self { shared, writers: [first, second], is_merged, mid_line: false, transcript })
     }
 
     /// How far earlier supervisors of this job have shown the stream.
@@ -95,15 +101,51 @@ impl Console {
         }
     }
 
-    pub(super) fn show(&self, rank: Rank, stream: Stream, bytes: Vec<u8>, end: Position) {
+    pub(super) fn show(&mut self, rank: Rank, stream: Stream, bytes: Vec<u8>, end: Position) {
         if !bytes.is_empty() {
-            self.send(stream, Piece::Output { rank, stream, bytes, end });
+            if stream == Stream::Stderr || self.is_merged {
+                self.mid_line = end.bytes > 0;
+            }
+            let receipt = self.transcribe(Kind::Output, (rank, stream), end, &bytes);
+            self.send(Piece { stream, bytes, end: Some((rank, end)), receipt });
         }
     }
 
     /// One of Belay's own messages.
-    pub fn say(&self, text: &str) {
-        self.send(Stream::Stderr, Piece::Message(format!("belay: {text}\n")));
+    pub fn say(&mut self, text: &str) {
+        let lead = if std::mem::take(&mut self.mid_line) { "\n" } else { "" };
+        let (stream, bytes) = (Stream::Stderr, format!("{lead}belay: {text}\n").into_bytes());
+        let receipt = self.transcribe(Kind::Message, (0, stream), Position::default(), &bytes);
+        self.send(Piece { stream, bytes, end: None, receipt });
+    }
+
+    pub(super) fn note_held(&mut self, rank: Rank, stream: Stream, bytes: &[u8], from: Position) {
+        self.transcribe(Kind::Held, (rank, stream), from, bytes);
+    }
+
+    pub(super) fn sync(&mut self) {
+        if let Some(Err(error)) = self.transcript.as_ref().map(Transcript::sync) {
+            self.give_up_transcript(&error);
+        }
+    }
+
+    fn transcribe(
+        &mut self,
+        kind: Kind,
+        source: (Rank, Stream),
+        position: Position,
+        bytes: &[u8],
+    ) -> Option<Receipt> {
+        let added = self.transcript.as_mut()?.add(kind, source, position, bytes);
+        added.map_err(|error| self.give_up_transcript(&error)).ok()
+    }
+
+    fn give_up_transcript(&mut self, error: &io::Error) {
+        self.transcript = None;
+        self.say(&format!(
+            "cannot keep a copy of the output: {error}; a requeue will lose what follows, unless \
+             it is appended to a file"
+        ));
     }
 
     /// Drops what is still waiting, and whatever follows.
@@ -131,39 +173,26 @@ impl Console {
         self.shared.lost_output.load(Ordering::SeqCst)
     }
 
-    fn send(&self, stream: Stream, piece: Piece) {
+    fn send(&self, piece: Piece) {
         self.shared.backlog_bytes.fetch_add(piece.weight(), Ordering::SeqCst);
-        self.writers[stream as usize].send(piece).expect("writers outlive the console");
+        self.writers[piece.stream as usize].send(piece).expect("writers outlive the console");
     }
 }
 
 struct Writer {
     shared: Arc<Shared>,
-    mid_line: bool,
+    /// In a batch script: how long the streams' files were after the last write.
+    sizes: Option<[u64; 2]>,
     failed: [bool; 2],
 }
 
 impl Writer {
     fn write(&mut self, piece: &Piece) {
-        match piece {
-            _ if self.shared.is_muted.load(Ordering::SeqCst) => {}
-            Piece::Message(text) => {
-                let lead = if std::mem::take(&mut self.mid_line) { "\n" } else { "" };
-                let _ = write_all(stderr(), format!("{lead}{text}").as_bytes());
-            }
-            &Piece::Output { rank, stream, ref bytes, end } => {
-                let fd = if stream == Stream::Stdout { stdout() } else { stderr() };
-                if let Err(error) = write_all(fd, bytes)
-                    && !std::mem::replace(&mut self.failed[stream as usize], true)
-                {
-                    self.shared.lost_output.fetch_or(error != Errno::PIPE, Ordering::SeqCst);
-                    self.shared.inbox.post(Message::OutputFailed(stream, error.into()));
-                }
-                self.mid_line = end.bytes > 0;
-                let record = [end.lines, end.bytes].map(u64::to_le_bytes);
-                let offset = record_offset(rank, stream);
-                let _ = self.shared.positions.write_all_at(record.as_flattened(), offset);
-            }
+        if self.has_been_emptied(piece.stream) && !batch::is_still_in_charge() {
+            self.shared.is_muted.store(true, Ordering::SeqCst);
+        }
+        if !self.shared.is_muted.load(Ordering::SeqCst) {
+            self.put(piece);
         }
         let before = self.shared.backlog_bytes.fetch_sub(piece.weight(), Ordering::SeqCst);
         let after = before - piece.weight();
@@ -171,21 +200,39 @@ impl Writer {
             self.shared.inbox.post(Message::OutputDrained);
         }
     }
+
+    /// A later allocation empties the file even while this node, cut off, runs on.
+    fn has_been_emptied(&self, stream: Stream) -> bool {
+        !self.shared.is_muted.load(Ordering::SeqCst)
+            && self.sizes.is_some_and(|sizes| {
+                sink::size(stream).is_some_and(|size| size < sizes[stream as usize])
+            })
+    }
+
+    fn put(&mut self, &Piece { stream, ref bytes, end, ref receipt }: &Piece) {
+        match sink::write(stream, bytes) {
+            Ok(span) => {
+                self.sizes.iter_mut().for_each(|sizes| sizes[stream as usize] = span.end);
+                receipt.iter().filter(|_| !span.is_empty()).for_each(|it| it.sign(span.clone()));
+            }
+            Err(error)
+                if end.is_some() && !std::mem::replace(&mut self.failed[stream as usize], true) =>
+            {
+                self.shared.lost_output.fetch_or(error != Errno::PIPE, Ordering::SeqCst);
+                self.shared.inbox.post(Message::OutputFailed(stream, error.into()));
+            }
+            Err(_) => {}
+        }
+        if let Some((rank, end)) = end {
+            let record = [end.lines, end.bytes].map(u64::to_le_bytes);
+            let _ = self
+                .shared
+                .positions
+                .write_all_at(record.as_flattened(), record_offset(rank, stream));
+        }
+    }
 }
 
 fn record_offset(rank: Rank, stream: Stream) -> u64 {
     (u64::from(rank) * 2 + stream as u64) * RECORD_BYTES as u64
-}
-
-/// Also for descriptors that whoever shares them has made non-blocking.
-fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
-    while !bytes.is_empty() {
-        match rustix::io::write(fd, bytes) {
-            Ok(written) => bytes = &bytes[written..],
-            Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

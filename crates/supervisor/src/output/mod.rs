@@ -2,7 +2,9 @@
 
 mod console;
 mod last_words;
+mod sink;
 mod tape;
+mod transcript;
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +13,7 @@ use belay_control::node::Stream;
 
 pub use self::console::Console;
 use self::tape::{Position, Tape};
+pub use self::transcript::{Remains, Transcript};
 
 /// How long half a line waits for its other half.
 const LINGER: Duration = Duration::from_millis(500);
@@ -30,10 +33,18 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(console: Console, ranks: u32) -> Self {
-        let tapes = (0..ranks).map(|rank| STREAMS.map(|it| Tape::new(it, console.shown(rank, it))));
-        let tapes = tapes.collect();
-        Self { console, tapes, marks: vec![Default::default(); ranks as usize], next_flush: None }
+    pub fn new(console: Console, ranks: u32, mut remains: Remains) -> Self {
+        let mut tape = |rank, stream| match remains.remove(&(rank, stream as usize)) {
+            Some((shown, held)) => Tape::new(stream, shown).holding(held),
+            None => Tape::new(stream, console.shown(rank, stream)),
+        };
+        let tapes = (0..ranks).map(|rank| STREAMS.map(|stream| tape(rank, stream))).collect();
+        Self {
+            console,
+            tapes,
+            marks: vec![Default::default(); ranks as usize],
+            next_flush: Some(Instant::now() + LINGER),
+        }
     }
 
     pub fn add(&mut self, rank: Rank, stream: Stream, bytes: &[u8]) {
@@ -48,6 +59,18 @@ impl Output {
 
     pub fn mark(&mut self, rank: Rank) {
         self.marks[rank as usize] = self.tapes[rank as usize].each_ref().map(Tape::produced);
+    }
+
+    /// Makes sure that a later allocation can show all that has come so far.
+    pub fn secure(&mut self) {
+        for (rank, tapes) in (0..).zip(&self.tapes) {
+            for (stream, tape) in
+                STREAMS.into_iter().zip(tapes).filter(|it| !it.1.held().is_empty())
+            {
+                self.console.note_held(rank, stream, tape.held(), tape.shown());
+            }
+        }
+        self.console.sync();
     }
 
     pub fn marks(&self) -> Positions {

@@ -54,6 +54,14 @@ impl Tape {
         }
     }
 
+    pub fn holding(self, held: Vec<u8>) -> Self {
+        Self { held_since: (!held.is_empty()).then(Instant::now), held, ..self }
+    }
+
+    pub fn held(&self) -> &[u8] {
+        &self.held
+    }
+
     pub fn produced(&self) -> Position {
         self.produced
     }

@@ -10,8 +10,10 @@ use belay_slurm::{Allocation, Standing};
 use rustix::process::Pid;
 
 use crate::directory::records::private_file;
-use crate::process;
+use crate::process::{self, Process};
 
+/// For those who only look: a holder on another host is alive if it touches its file this often.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(3);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,12 +56,11 @@ pub struct Holder {
 impl Holder {
     /// Makes the file for a process of this host.
     pub(super) fn enter(directory: &Path, role: Role, pid: Pid) -> io::Result<Self> {
-        let started =
-            process::start_time(pid).ok_or_else(|| io::Error::other("/proc is missing"))?;
+        let process = Process::at(pid).ok_or_else(|| io::Error::other("/proc is missing"))?;
         let host = process::host_name().replace('/', "_");
         let allocation = Allocation::current().map(|it| it.to_string()).unwrap_or_default();
-        let (role, pid, space) = (role.name(), pid.as_raw_pid(), process::pid_space());
-        let path = directory.join(format!("{role},{pid},{started},{space},{allocation},{host}"));
+        let (role, process) = (role.name(), process.identity());
+        let path = directory.join(format!("{role},{process},{allocation},{host}"));
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         private_file().open(&path)?;
         Self::parse(path).ok_or_else(|| io::Error::other("the host's name cannot be used"))
@@ -108,6 +109,18 @@ impl Holder {
     pub(super) fn is_suspended(&self) -> bool {
         let facts = self.allocation.and_then(|allocation| allocation.facts().ok());
         facts.is_some_and(|facts| facts.standing == Standing::Suspended)
+    }
+
+    /// For those who only look. Whoever would take its place must evict it all the same.
+    pub fn is_alive(&self) -> bool {
+        let Ok(last) = last_touch(&self.path) else { return false };
+        match self.is_local {
+            true => self.runs_here(),
+            // Where the clocks agree, this spares the wait for a touch.
+            false if last.elapsed().is_ok_and(|age| age < SIGN_OF_LIFE) => true,
+            false => (self.pulse(SIGN_OF_LIFE))
+                .is_ok_and(|it| it == Pulse::Beating || self.is_suspended()),
+        }
     }
 
     /// Watches the file until it changes, which needs no clock but this host's.

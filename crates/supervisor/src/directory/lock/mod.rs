@@ -27,8 +27,6 @@ use crate::words::cannot;
 
 /// A holder that has not touched its file for this long has no lease left, nor have its nodes.
 pub const FENCE: Duration = LEASE.saturating_add(FENCE_MARGIN);
-/// For those who only look: a holder on another host is alive if it touches its file this often.
-const SIGN_OF_LIFE: Duration = Duration::from_secs(3);
 /// Covers a holder that is just leaving, and contenders that withdrew in each other's favour.
 const SUPERVISOR_PATIENCE: Duration = Duration::from_millis(300);
 /// The agent of a killed supervisor needs a moment to end the ranks.
@@ -42,6 +40,7 @@ pub struct Lock {
     tenure: Tenure,
     /// The thread that touches the file ends when this is dropped.
     keeper: Option<Sender<()>>,
+    predecessor_seen: Option<SystemTime>,
 }
 
 impl Lock {
@@ -79,12 +78,12 @@ impl Lock {
         let own = Holder::enter(&directory, Role::Supervisor, getpid())?;
         let name = own.path.file_name().unwrap_or_default().into();
         let tenure = Tenure::new(File::open(&directory)?, name);
-        Ok(Self { directory, own, agent: None, tenure, keeper: None })
+        Ok(Self { directory, own, agent: None, tenure, keeper: None, predecessor_seen: None })
     }
 
     /// Waits until none of these can write any more, and removes their files; or else gives one
     /// that is alive.
-    fn outlast(&self, others: &[Holder]) -> io::Result<Option<Holder>> {
+    fn outlast(&mut self, others: &[Holder]) -> io::Result<Option<Holder>> {
         let started = Instant::now();
         let mut quiet_from = None;
         for other in others {
@@ -116,6 +115,8 @@ impl Lock {
             thread::sleep(quiet_from.saturating_duration_since(Instant::now()));
         }
         for other in others {
+            let seen = last_touch(&other.path_as(Role::Evicted)).ok();
+            self.predecessor_seen = self.predecessor_seen.max(seen);
             let _ = [other.path.clone(), other.path_as(Role::Evicted)].map(fs::remove_file);
         }
         Ok(None)
@@ -136,6 +137,11 @@ impl Lock {
     /// No process of the job can change a file any more, on any node.
     pub fn nodes_have_halted(&self) {
         let _ = fs::remove_file(self.own.path_as(Role::Nodes));
+    }
+
+    /// When the supervisor that had to be evicted last touched its file.
+    pub fn predecessor_seen(&self) -> Option<SystemTime> {
+        self.predecessor_seen
     }
 
     pub fn tenure(&self) -> &Tenure {
@@ -163,16 +169,7 @@ pub fn claimants(job: &JobDirectory) -> impl Iterator<Item = Holder> + use<> {
 
 /// The living supervisor of a job. It takes some seconds to rule out one on another host.
 pub fn supervisor(job: &JobDirectory) -> Option<Holder> {
-    claimants(job).find(|holder| {
-        // Where the clocks agree, this spares the wait for a touch.
-        let age = last_touch(&holder.path).ok().and_then(|last| last.elapsed().ok());
-        match holder.is_local {
-            true => holder.runs_here(),
-            false if age.is_some_and(|age| age < SIGN_OF_LIFE) => true,
-            false => (holder.pulse(SIGN_OF_LIFE))
-                .is_ok_and(|pulse| pulse == Pulse::Beating || holder.is_suspended()),
-        }
-    })
+    claimants(job).find(Holder::is_alive)
 }
 
 fn in_use(job: &JobDirectory, holder: &Holder) -> Problem {

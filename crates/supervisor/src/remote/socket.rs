@@ -1,4 +1,4 @@
-//! The socket through which `belay checkpoint` and `belay stop` reach a supervisor.
+//! The socket through which commands reach a supervisor on their own host.
 //!
 //! It is in the abstract namespace, so it works however long the job's path is and whatever its
 //! file system, and nothing is left of it after a SIGKILL. Anyone on the host can connect to such
@@ -9,32 +9,20 @@ use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use belay_control::node::Secret;
-use belay_control::{Epoch, Problem, stream};
+use belay_control::stream;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, geteuid, getpid};
 
-use crate::directory::{JobDirectory, lock};
+use super::{Answer, Caller};
 use crate::driver::{Inbox, Message};
-use crate::inspect::status;
 use crate::machine::Request;
 
 /// How long a client may take to say what it wants.
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
-/// How long a supervisor that holds the lock may take to listen.
-const LISTEN_LIMIT: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_millis(10);
-
-/// A command that waits for its answer.
-pub struct Caller(UnixStream);
-
-impl Caller {
-    pub fn answer(mut self, answer: &Result<Epoch, Problem>) {
-        let _ = stream::send(&mut self.0, answer);
-    }
-}
 
 pub fn listen(token: u64, secret: Secret, inbox: Inbox) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&address(token, getpid())?)?;
@@ -45,7 +33,8 @@ pub fn listen(token: u64, secret: Secret, inbox: Inbox) -> io::Result<()> {
                     let inbox = inbox.clone();
                     thread::spawn(move || {
                         if let Ok(request) = read_request(&socket, &secret) {
-                            inbox.post(Message::Request(Caller(socket), request));
+                            let reply = move |it: &Answer| drop(stream::send(&mut &socket, it));
+                            inbox.post(Message::Request(Caller(Box::new(reply)), request));
                         }
                     });
                 }
@@ -72,52 +61,15 @@ fn read_request(mut socket: &UnixStream, secret: &Secret) -> io::Result<Request>
     stream::receive(&mut socket)
 }
 
-/// Asks a running job for a checkpoint, and gives its number once it is committed.
-pub fn ask(directory: &JobDirectory, request: Request) -> Result<Epoch, Problem> {
-    let record = directory.record()?;
-    let mut socket = connect(directory, record.token)?;
-    let mut exchange = || {
-        socket.write_all(&record.secret)?;
-        stream::send(&mut socket, &request)?;
-        stream::receive(&mut socket)
-    };
-    exchange().unwrap_or_else(|_: io::Error| {
-        Err(Problem::new("no checkpoint: the job ended first")
-            .hint(format!("see `belay status {}`", directory.name())))
-    })
+pub fn connect(token: u64, supervisor: Pid) -> Option<UnixStream> {
+    let socket = address(token, supervisor).and_then(|it| UnixStream::connect_addr(&it)).ok()?;
+    socket_peercred(&socket).is_ok_and(|peer| peer.pid == supervisor).then_some(socket)
 }
 
-fn connect(directory: &JobDirectory, token: u64) -> Result<UnixStream, Problem> {
-    let (name, started) = (directory.name(), Instant::now());
-    loop {
-        let Some(holder) = lock::supervisor(directory) else {
-            let status = status(directory)?;
-            let state = status.state;
-            let problem = Problem::new(format!("the job in {name} is not running: it is {state}"));
-            return Err(match status.resumable {
-                true => problem.hint(format!("go on with `belay resume {name}`")),
-                false => problem,
-            });
-        };
-        if !holder.is_local {
-            return Err(Problem::new(format!("the job in {name} runs on {}", holder.host))
-                .hint("give this command there, in the same container if there is one"));
-        }
-        let attempt = address(token, holder.pid).and_then(|it| UnixStream::connect_addr(&it));
-        let error = match attempt {
-            Ok(socket) if socket_peercred(&socket).is_ok_and(|peer| peer.pid == holder.pid) => {
-                return Ok(socket);
-            }
-            Ok(_) => io::Error::other("another process has taken its socket"),
-            Err(error) => error,
-        };
-        if started.elapsed() > LISTEN_LIMIT {
-            let pid = holder.pid.as_raw_pid();
-            return Err(Problem::new(format!("cannot reach the job in {name}: {error}"))
-                .hint(format!("`kill -TERM {pid}` also checkpoints and stops it")));
-        }
-        thread::sleep(RETRY_DELAY);
-    }
+pub fn ask(mut socket: UnixStream, secret: &Secret, request: &Request) -> io::Result<Answer> {
+    socket.write_all(secret)?;
+    stream::send(&mut socket, request)?;
+    stream::receive(&mut socket)
 }
 
 fn address(token: u64, supervisor: Pid) -> io::Result<SocketAddr> {
