@@ -10,6 +10,7 @@ mod messages;
 mod mpis;
 mod nodes;
 mod recovery;
+mod slurm;
 mod state;
 mod storage;
 mod surroundings;
