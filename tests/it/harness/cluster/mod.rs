@@ -55,7 +55,7 @@ impl Cluster {
     pub fn with_slurm(nodes: usize, changes: &[&str]) -> Option<Self> {
         let cluster = installed("sbatch").then(|| Self::start(nodes, Some(changes)))??;
         let site = cluster.site();
-        let idle = || site.output(site.command("sinfo").args(["-hN", "-t", "idle", "-o", "%T"]));
+        let idle = || site.output(site.command("sinfo").args(["-hNpall", "-tidle", "-o%T"]));
         let is_ready = || (idle().stdout == "idle\n".repeat(nodes)).then_some(());
         assert!(poll(PATIENCE, is_ready).is_some(), "Slurm did not start\n{}", cluster.logs());
         Some(cluster)
