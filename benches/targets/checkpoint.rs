@@ -127,12 +127,12 @@ pub fn lost_time(options: &Options) {
     }
 }
 
-fn time_of_day() -> f64 {
+pub fn time_of_day() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().expect("it is after 1970").as_secs_f64()
 }
 
 /// When both ranks had begun to compute again after `moment`.
-fn awake_after(job: &Job, moment: f64) -> f64 {
+pub fn awake_after(job: &Job, moment: f64) -> f64 {
     let awake = |rank| {
         let stamps = fs::read_to_string(job.site.path(format!("awake-{rank}"))).ok()?;
         times(&stamps).into_iter().find(|&time| time > moment)

@@ -9,6 +9,7 @@ mod files;
 mod harness;
 mod kills;
 mod launching;
+mod nodes;
 mod pingpong;
 mod samples;
 mod table;
@@ -36,6 +37,12 @@ enum Benchmark {
     Files,
     /// Kills at random moments
     Campaign,
+    /// What watching the nodes costs; like the next two, it needs root
+    Detection,
+    /// From a node's silence to computing again
+    Silence,
+    /// Node crashes and partitions at random moments; each round is a job
+    Outages,
 }
 
 /// Example: cargo bench --bench targets -- pingpong --mpi mpich5
@@ -101,6 +108,9 @@ fn main() {
             Benchmark::Recovery => checkpoint::recovery(&options),
             Benchmark::Startup => launching::startup(&options),
             Benchmark::Files => files::run(&options),
+            Benchmark::Detection => nodes::detection(&options),
+            Benchmark::Silence => nodes::silence(&options),
+            Benchmark::Outages => nodes::campaign(&options),
             Benchmark::Campaign => kills::run(&options),
         }
     }

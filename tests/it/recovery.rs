@@ -2,21 +2,18 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use belay_control::{Epoch, layout};
 use rustix::process::Signal;
 
-use crate::harness::{
-    Flavor, Job, Launch, Mpi, PATIENCE, Site, campaign, installed, poll, program_source,
-};
+use crate::harness::{Flavor, Job, Launch, Melt, Mpi, PATIENCE, Site, campaign, poll};
 
 /// A ring that waits at `gates` gates, named from "0".
 fn start_ring(site: &Site, ring: &Path, ranks: u32, gates: u32) -> Job {
     site.run(ring).ranks(ranks).args(["100", &gates.to_string()]).start()
 }
 
-fn ring_output(ranks: u32, stages: impl IntoIterator<Item = u32>) -> String {
+pub fn ring_output(ranks: u32, stages: impl IntoIterator<Item = u32>) -> String {
     let line = |stage| format!("stage {stage}: {}\n", 100 * ranks * (stage + 1));
     stages.into_iter().map(line).collect()
 }
@@ -329,42 +326,18 @@ fn short_campaign(mpi: &Mpi) {
     campaign::run(mpi, seed, 12);
 }
 
-/// The rows of LAMMPS's thermodynamic table.
-fn thermodynamics(output: &str) -> Vec<&str> {
-    let table = output.lines().skip_while(|line| !line.trim_start().starts_with("Step"));
-    table.take_while(|line| !line.starts_with("Loop time")).collect()
-}
-
 #[test]
 fn lammps_ends_as_if_undisturbed() {
-    // On a busy machine, ranks that spin take ten times as long.
-    const LONG_RUN: Duration = PATIENCE.saturating_mul(2);
-    let mpi = need!(Flavor::OpenMpi4);
-    if !installed("lmp") {
-        return;
-    }
-    let input = program_source("melt.lmp");
-    let arguments = ["-in", input.to_str().unwrap(), "-var", "steps", "8000"];
-    let undisturbed = Site::new();
-    let expected = undisturbed
-        .spawn(mpi.mpirun(2).arg("lmp").args(arguments))
-        .finish_within(LONG_RUN)
-        .success();
-    assert_eq!(thermodynamics(&expected.stdout).len(), 1 + 8000 / 50 + 1, "{expected}");
-
+    let Some(melt) = Melt::new(2, 8000) else { return };
     let site = Site::new();
-    let job = site.run("lmp").every("0.5s").args(arguments).start();
+    let job = melt.launch(&site).every("0.5s").start();
     for (victim, step) in [(0, 1000), (1, 2000), (0, 3000)] {
-        let reached = || (thermodynamics(&job.stdout()).len() > step / 50).then_some(());
-        job.wait_for("more steps", reached);
+        Melt::wait_for_step(&job, step);
         job.wait_until("a checkpoint", |status| status.checkpoint > 0);
         job.kill_and_recover(victim);
     }
-    let outcome = job.finish_within(LONG_RUN).success();
+    melt.check_ending(job);
     assert_eq!(site.status().restarts, 3);
-    assert_eq!(thermodynamics(&outcome.stdout), thermodynamics(&expected.stdout));
-    assert_eq!(thermodynamics(&site.read("log.lammps")), thermodynamics(&expected.stdout));
-    assert!(site.read("melt.dump") == undisturbed.read("melt.dump"), "the dumps differ");
 }
 
 /// The old agent's PMIx server may have been left hanging by a rank that died in `MPI_Init`.

@@ -92,6 +92,17 @@ fn moment(site: &Site, status: &Status) -> Moment {
 fn check_ending(job: Job, ranks: u32) {
     let lives = |rank| job.rank_process(rank).is_some_and(|it| !it.ends_within(Duration::ZERO));
     job.wait_for("the last recovery", || (0..ranks).all(lives).then_some(()));
+    let site = job.site.clone();
+    check_answer(job, ranks);
+    // A rank that crashed by itself would have been rolled back too, and so gone unnoticed.
+    let restarts = site.status().restarts;
+    assert!(restarts <= KILLS_A_JOB, "{restarts} restarts are more than the kills\n{}", site.log());
+}
+
+/// Ends `campaign.c`, and checks its output and its files.
+#[track_caller]
+pub fn check_answer(job: Job, ranks: u32) {
+    job.wait_running();
     // A job that ended short of what it had shown before a rollback would rightly show too much.
     let site = job.site.clone();
     site.write("least-lines", (job.stdout().lines().count() + 2).to_string());
@@ -105,7 +116,4 @@ fn check_ending(job: Job, ranks: u32) {
         let found = site.read(&log);
         assert!(found == expected, "{log} should hold {lines} lines in order:\n{found}\n{outcome}");
     }
-    // A rank that crashed by itself would have been rolled back too, and so gone unnoticed.
-    let restarts = site.status().restarts;
-    assert!(restarts <= KILLS_A_JOB, "{restarts} restarts are more than the kills\n{outcome}");
 }

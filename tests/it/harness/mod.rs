@@ -15,8 +15,10 @@
 pub mod campaign;
 pub mod cluster;
 mod job;
+mod lammps;
 mod launch;
 mod mpi;
+pub mod outages;
 mod outcome;
 mod process;
 mod site;
@@ -25,6 +27,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, LOCAL_DISK};
 pub use job::{Job, RankStatus, Status};
+pub use lammps::Melt;
 pub use launch::Launch;
 pub use mpi::{Flavor, Mpi, program_source};
 pub use outcome::Outcome;
