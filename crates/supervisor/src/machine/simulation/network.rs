@@ -163,7 +163,9 @@ impl Network {
         wire.child_holds &= is_wanted;
         if above.side != below.side {
             let silence = self.now - *wire.silent_since.get_or_insert(self.now);
-            let is_lost = silence > PARENT_NOTICES && wire.parent_holds;
+            // Safety must not depend on how long the parent waits.
+            let is_hasty = dice.is_faulty && dice.one_in(100);
+            let is_lost = (silence > PARENT_NOTICES || is_hasty) && wire.parent_holds;
             if silence > CHILD_NOTICES
                 && wire.child_holds
                 && !std::mem::replace(&mut wire.child_noticed, true)
