@@ -44,7 +44,8 @@ impl Node<'_> {
         });
     }
 
-    /// A gather in which every node has a part. A node that is alone asks nobody.
+    /// A gather in which every node has a part. A node that is alone asks nobody, and one that
+    /// has been halted does not go on.
     pub fn share<T: Serialize + DeserializeOwned>(
         &mut self,
         topic: String,

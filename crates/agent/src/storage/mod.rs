@@ -223,9 +223,7 @@ impl Node<'_> {
             ranks.into_iter().try_for_each(|rank| {
                 depot.drain(epoch, rank).map_err(|error: io::Error| {
                     let host = &depot.shelf.host;
-                    cannot(&format!("copy rank {rank}'s image from {host} to the job directory"))(
-                        error,
-                    )
+                    cannot(&format!("drain rank {rank}'s image from {host}"))(error)
                 })
             })
         };

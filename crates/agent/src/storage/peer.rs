@@ -66,40 +66,48 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn store(&self, name: Name, image: Image, cancel: &Cancel) -> io::Result<()> {
-        let line = &mut Line::dial(&self.address, self.secret, cancel)?;
-        stream::send(line, &Request::Store(name))?;
-        match send_image(line, image) {
-            Ok(()) => hear_answer(line),
-            // It may have hung up after saying why.
-            Err(error) if line.is_broken && error.kind() != io::ErrorKind::TimedOut => {
-                hear_answer(line).and(Err(error))
+    pub fn store(&self, shelf: &Shelf, name: Name, cancel: &Cancel) -> io::Result<()> {
+        self.converse(cancel, |line| {
+            let image = shelf.open(name).map_err(io::Error::other)?;
+            stream::send(line, &Request::Store(name))?;
+            match send_image(line, image) {
+                Ok(()) => hear_answer(line),
+                // It may have hung up after saying why.
+                Err(error) if line.is_broken && error.kind() != io::ErrorKind::TimedOut => {
+                    hear_answer(line).and(Err(error))
+                }
+                Err(error) => Err(error),
             }
-            Err(error) => Err(error),
-        }
+        })
     }
 
-    /// Gives `take` the packed image. A connection that fails is tried again for a while, since
-    /// the caller may have to give up an epoch that still exists.
+    /// Gives `take` the packed image.
     pub fn fetch(
         &self,
         name: Name,
         cancel: &Cancel,
         take: impl Fn(&mut Line) -> io::Result<()>,
     ) -> io::Result<()> {
+        self.converse(cancel, |line| {
+            stream::send(line, &Request::Fetch(name))?;
+            hear_answer(line).and_then(|()| take(line))
+        })
+    }
+
+    /// A connection that fails is tried again for a while. If the node has gone, a halt ends that.
+    fn converse(
+        &self,
+        cancel: &Cancel,
+        talk: impl Fn(&mut Line) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut first_failure = None;
         loop {
             let error = match Line::dial(&self.address, self.secret, cancel) {
                 Err(error) => error,
-                Ok(mut line) => {
-                    let outcome = stream::send(&mut line, &Request::Fetch(name))
-                        .and_then(|()| hear_answer(&mut line))
-                        .and_then(|()| take(&mut line));
-                    match outcome {
-                        Err(error) if line.is_broken => error,
-                        outcome => return outcome,
-                    }
-                }
+                Ok(mut line) => match talk(&mut line) {
+                    Err(error) if line.is_broken => error,
+                    outcome => return outcome,
+                },
             };
             if first_failure.get_or_insert_with(Instant::now).elapsed() > KERNEL_PATIENCE {
                 return Err(error);

@@ -83,13 +83,17 @@ impl Saving {
                 depot::publish(&depot.shelf.job, name_of(depot, label), draft).map(|()| bytes)
             }),
             Route::Local(depot, room) => {
-                match written.and_then(|bytes| room.draft.publish().map(|()| bytes)) {
-                    Ok(bytes) => duplicate(depot, name_of(depot, label)).map(|()| bytes),
-                    Err(error) if is_all_staged => {
+                let name = name_of(depot, label);
+                let saved = written.and_then(|bytes| {
+                    room.draft.publish().and_then(|()| duplicate(depot, name)).map(|()| bytes)
+                });
+                match saved {
+                    Err(error) if is_all_staged && depot.shelf.open(name).is_err() => {
+                        depot.cancel.check()?;
                         *self = Self::detour(depot.clone(), label, self.path.clone(), &error);
                         return self.finish(pages, process);
                     }
-                    Err(error) => return Err(error),
+                    saved => saved,
                 }
             }
         };
@@ -103,13 +107,13 @@ impl Saving {
 fn duplicate(depot: &Depot, name: Name) -> io::Result<()> {
     let (shelf, job) = (&depot.shelf, &depot.shelf.job.directory);
     name::mark(job, name.epoch, name.origin)?;
+    let mut refusal = None;
     if let Some(partner) = &depot.partner {
-        let image = shelf.open(name).map_err(io::Error::other);
-        let Err(error) = image.and_then(|image| partner.store(name, image, &depot.cancel)) else {
-            return Ok(());
-        };
+        let Err(error) = partner.store(shelf, name, &depot.cancel) else { return Ok(()) };
         depot.cancel.check()?;
-        shelf.warn_of_detour(&partner.host, &error);
+        refusal = Some((&partner.host, error));
     }
-    depot::drain_own(shelf, name, &depot.cancel)
+    depot::drain_own(shelf, name, &depot.cancel)?;
+    refusal.inspect(|(host, error)| shelf.warn_of_detour(host, error));
+    Ok(())
 }
