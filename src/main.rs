@@ -91,7 +91,7 @@ fn main() -> ExitCode {
         Command::Move { target, from } => checkpoint::run(&target, Request::Move { from }),
         Command::Clean(arguments) => clean::run(&arguments),
         Command::Report(target) => report::run(&target),
-        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Env(format) => env::run(&format),
         Command::Measure(quantity) => measure::run(quantity),
         Command::Node { step } => {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use belay_supervisor::{Check, Verdict, examine};
 use clap::Args;
 
-use super::{Format, Outcome};
+use super::{Format, Outcome, placing};
 use crate::PAYLOAD;
 
 pub const HELP: &str = "Exits with 1 if a job could not be protected.
@@ -24,12 +24,14 @@ pub struct Arguments {
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
     #[command(flatten)]
+    hosts: placing::Hosts,
+    #[command(flatten)]
     format: Format,
 }
 
-pub fn run(arguments: &Arguments) -> Outcome {
-    let findings = examine(arguments.program.as_deref(), arguments.mpi.as_deref(), &PAYLOAD);
-    arguments.format.print(&findings, |findings| findings.checks.iter().map(describe).collect())?;
+pub fn run(Arguments { program, mpi, hosts, format }: Arguments) -> Outcome {
+    let findings = examine(program.as_deref(), mpi.as_deref(), &hosts.into(), &PAYLOAD);
+    format.print(&findings, |findings| findings.checks.iter().map(describe).collect())?;
     Ok(if findings.protected { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -21,8 +21,7 @@ pub enum Quantity {
 }
 
 pub fn run(Quantity::Speed { placing, format }: Quantity) -> Outcome {
-    let ranks = placing.ranks;
-    format.print(&measure_speeds(&placing.into(), ranks, &PAYLOAD)?, describe)
+    format.print(&measure_speeds(&placing.hosts.into(), placing.ranks, &PAYLOAD)?, describe)
 }
 
 fn describe(Speeds { nodes, efficiency, equal_efficiency }: &Speeds) -> Vec<String> {

@@ -10,6 +10,12 @@ pub struct Flags {
     /// The number of ranks; also -np [default: the hosts' slots, or else their physical cores]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
     pub ranks: Option<u32>,
+    #[command(flatten)]
+    pub hosts: Hosts,
+}
+
+#[derive(Args)]
+pub struct Hosts {
     /// Hosts and their slots, as a:4,b:4 or n[1-8]:4; without counts, ranks are placed by speed
     /// [default: the Slurm or PBS allocation, or else this machine]
     #[arg(long, visible_alias = "host", value_name = "LIST")]
@@ -26,8 +32,8 @@ pub struct Flags {
     spares: Option<usize>,
 }
 
-impl From<Flags> for Placing {
-    fn from(Flags { hosts, hostfile, rsh, spares, .. }: Flags) -> Self {
+impl From<Hosts> for Placing {
+    fn from(Hosts { hosts, hostfile, rsh, spares }: Hosts) -> Self {
         Self { hosts, host_file: hostfile, rsh, spares }
     }
 }

@@ -91,7 +91,7 @@ impl From<Flags> for Options {
             fresh,
             no_bind,
             local_directory: local_dir,
-            placing: flags.placing.into(),
+            placing: flags.placing.hosts.into(),
         }
     }
 }

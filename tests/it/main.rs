@@ -5,6 +5,7 @@ mod harness;
 
 mod commands;
 mod files;
+mod hosts;
 mod limits;
 mod messages;
 mod mpis;

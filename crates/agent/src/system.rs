@@ -32,7 +32,8 @@ fn signal_set(signals: &[i32]) -> libc::sigset_t {
 /// Requests to end are blocked too: a batch system sends them to every process, and it is for the
 /// supervisor to decide what happens then.
 pub fn watch_children() -> io::Result<OwnedFd> {
-    let blocked = signal_set(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGHUP, libc::SIGINT]);
+    let notices = [libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGUSR1, libc::SIGUSR2];
+    let blocked = signal_set(&[&notices[..], &[libc::SIGCHLD]].concat());
     // SAFETY: the sets are valid, and the descriptor is new.
     unsafe {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);

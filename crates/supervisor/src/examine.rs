@@ -12,7 +12,7 @@ use rustix::thread::get_clear_child_tid_address;
 use serde::Serialize;
 
 use crate::payload::substitutes_directory;
-use crate::{Bytes, Payload};
+use crate::{Bytes, Payload, Placing, fleet};
 
 #[derive(Serialize)]
 pub struct Findings {
@@ -52,11 +52,18 @@ impl Check {
 }
 
 /// Checks the machine and, if one is named, the program, on the MPI under `mpi` if that is given.
-pub fn examine(program: Option<&OsStr>, mpi: Option<&Path>, payload: &Payload) -> Findings {
-    let environment: Vec<_> = env::vars_os().collect();
+/// Where a job would have other hosts, they are checked as at its start.
+pub fn examine(
+    program: Option<&OsStr>,
+    mpi: Option<&Path>,
+    placing: &Placing,
+    payload: &Payload,
+) -> Findings {
+    let mut environment: Vec<_> = env::vars_os().collect();
     let here = env::current_dir().unwrap_or_else(|_| ".".into());
-    let payload = payload.extract();
-    let unpacked = payload.clone().map(|directory| format!("unpacked in {}", directory.display()));
+    let extracted = payload.extract();
+    let unpacked =
+        extracted.clone().map(|directory| format!("unpacked in {}", directory.display()));
     let mut checks = vec![
         Check::new("restore", Verdict::Failed, restore()),
         Check::new("library", Verdict::Failed, unpacked),
@@ -76,9 +83,10 @@ pub fn examine(program: Option<&OsStr>, mpi: Option<&Path>, payload: &Payload) -
         checks.push(Check::new("mpi", Verdict::Failed, Err(problem)));
     }
 
-    if let (Some(program), Ok(payload)) = (program, payload) {
-        let links = substitutes_directory(&payload);
+    if let (Some(program), Ok(directory)) = (program, extracted) {
+        let links = substitutes_directory(&directory);
         let launch = plan_launch(&[program.into()], &environment, &here, mpi, &links);
+        environment.extend(launch.iter().flat_map(|launch| launch.environment.clone()));
         let name = program.display();
         let finding = launch.map(|launch| match launch.mpi {
             Some(mpi) => format!("`{name}` runs on {mpi}"),
@@ -86,6 +94,9 @@ pub fn examine(program: Option<&OsStr>, mpi: Option<&Path>, payload: &Payload) -
         });
         checks.push(Check::new("program", Verdict::Failed, finding));
     }
+    let command = Vec::from_iter(program.map(OsStr::to_owned));
+    let hosts = fleet::survey(placing, &command, environment, &here, payload).transpose();
+    checks.extend(hosts.map(|finding| Check::new("hosts", Verdict::Failed, finding)));
     Findings { protected: checks.iter().all(|check| check.verdict != Verdict::Failed), checks }
 }
 

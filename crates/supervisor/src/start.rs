@@ -228,7 +228,7 @@ fn absolute_local_directory(options: &Options) -> Option<Text> {
     options.local_directory.as_ref().and_then(|it| path::absolute(it).ok()).map(Text::new)
 }
 
-fn random<const N: usize>() -> Result<[u8; N], Problem> {
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], Problem> {
     let mut bytes = [0; N];
     // Requests this small are never cut short.
     getrandom(&mut bytes[..], GetRandomFlags::empty())

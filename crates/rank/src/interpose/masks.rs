@@ -6,7 +6,7 @@ use std::ptr;
 use belay_control::rank::SNAPSHOT_SIGNAL;
 use libc::{sighandler_t, sigset_t};
 
-use super::next;
+use super::{batch_signals, next};
 use crate::{link, stack};
 
 /// A copy of a signal set, or of no set, without the snapshot signal.
@@ -63,6 +63,9 @@ unsafe extern "C" fn sigaction(
 ) -> c_int {
     // SAFETY: the caller's arguments, or fewer.
     unsafe {
+        if batch_signals::is_guarded(signal) {
+            return batch_signals::exchange(signal, new, old);
+        }
         let handler = new.as_ref().map(|new| new.sa_sigaction);
         let result =
             real_sigaction(signal, if is_reserved(signal) { ptr::null() } else { new }, old);
@@ -75,6 +78,10 @@ unsafe extern "C" fn sigaction(
 unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
     if is_reserved(number) {
         return libc::SIG_DFL;
+    }
+    if batch_signals::is_guarded(number) {
+        // SAFETY: the caller's arguments.
+        return unsafe { batch_signals::set_handler(number, handler, libc::SA_RESTART) };
     }
     // SAFETY: the caller's arguments.
     let old = unsafe { next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, handler) };

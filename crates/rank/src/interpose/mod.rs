@@ -3,6 +3,7 @@
 //! Each has the safety contract of the function that it stands in for. Those that a thread can be
 //! cancelled in hold nothing that needs dropping, so glibc can unwind through them.
 
+pub mod batch_signals;
 mod children;
 mod exec;
 mod ids;
@@ -81,6 +82,7 @@ pub unsafe fn install() -> io::Result<()> {
     for next in unsafe { std::slice::from_raw_parts(start.cast::<Next>(), count) } {
         next.address();
     }
+    batch_signals::install();
     // SAFETY: the caller's promise.
     unsafe {
         children::install()?;

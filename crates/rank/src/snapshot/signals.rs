@@ -195,6 +195,10 @@ fn take(owner: i32, eligible: impl Fn() -> u64) -> Taken {
         if unsafe { syscall(libc::SYS_rt_sigtimedwait, arguments) } < 0 {
             break;
         }
+        // After a restore nothing would show who had sent it.
+        if info.si_signo == libc::SIGTERM && interpose::batch_signals::is_notice(&info) {
+            continue;
+        }
         taken.is_empty = false;
         if !PENDING.push(Pending { owner, info }) {
             queue(&Pending { owner, info });

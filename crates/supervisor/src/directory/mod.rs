@@ -190,7 +190,10 @@ fn is_unused(path: &Path) -> io::Result<bool> {
     let metadata = fs::metadata(path)?;
     let ours = |entry: fs::DirEntry| {
         let name = entry.file_name();
-        name == LOCK || name == LOG || name.to_string_lossy().starts_with(LEDGER_PREFIX)
+        name == LOCK
+            || name == LOG
+            || name.to_string_lossy().starts_with(LEDGER_PREFIX)
+            || crate::fleet::is_probe(&entry)
     };
     Ok(metadata.uid() == geteuid().as_raw()
         && metadata.mode() & STICKY == 0

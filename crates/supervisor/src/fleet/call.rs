@@ -41,11 +41,17 @@ pub struct Call {
     heard: Receiver<Result<(Tag, Report), String>>,
     noise: VecDeque<String>,
     audience: Arc<OnceLock<Audience>>,
+    is_called_off: Arc<AtomicBool>,
 }
 
 impl Call {
-    /// `name` marks its lines in the log.
-    pub fn start(mut command: Command, name: String, kills_group: bool) -> io::Result<Self> {
+    /// `name` marks its lines in the log. Once `is_called_off`, no report is waited for.
+    pub fn start(
+        mut command: Command,
+        name: String,
+        kills_group: bool,
+        is_called_off: Arc<AtomicBool>,
+    ) -> io::Result<Self> {
         let (output, writer) = io::pipe()?;
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
         leave_terminal(&mut command);
@@ -55,7 +61,15 @@ impl Call {
         let (teller, heard) = mpsc::channel();
         let audience = Arc::new(OnceLock::new());
         let listeners = audience.clone();
-        let call = Self { child, kills_group, cues, heard, noise: VecDeque::new(), audience };
+        let call = Self {
+            child,
+            kills_group,
+            cues,
+            heard,
+            noise: VecDeque::new(),
+            audience,
+            is_called_off,
+        };
         thread::Builder::new()
             .spawn(move || queue.iter().try_for_each(|it| input.write_all(&it)))?;
         thread::Builder::new().spawn(move || listen(output, &name, &teller, &listeners))?;
@@ -83,7 +97,10 @@ impl Call {
     ) -> BTreeMap<Tag, Report> {
         let (mut reports, mut deadline) = (BTreeMap::new(), Instant::now() + first);
         let mut has_ended = false;
-        while reports.len() < count && Instant::now() < deadline {
+        while reports.len() < count
+            && Instant::now() < deadline
+            && !self.is_called_off.load(Ordering::SeqCst)
+        {
             match self.heard.recv_timeout(LIFE_CHECK) {
                 Ok(Ok((_, Report::Terminated))) => {}
                 Ok(Ok((tag, report))) => {

@@ -12,6 +12,7 @@ mod seating;
 mod sizing;
 mod speeds;
 mod srun;
+mod survey;
 mod wire;
 mod work;
 
@@ -25,7 +26,7 @@ use belay_hosts::{Place, Plan};
 use belay_net::Address;
 
 use self::call::{Audience, Call};
-use self::muster::Muster;
+use self::muster::{Muster, Summons};
 pub use self::node::serve_node;
 use self::record::HostsRecord;
 use self::returning::Search;
@@ -34,7 +35,8 @@ use self::roster::{Roster, Source};
 use self::sizing::{Measures, Sizing};
 pub use self::speeds::{NodeSpeed, Speeds, measure_speeds};
 pub use self::srun::command as srun;
-use self::wire::{Habits, Invitation, Work};
+pub use self::survey::survey;
+pub use self::work::is_probe;
 use crate::directory::LOG;
 use crate::driver::Inbox;
 use crate::process;
@@ -83,6 +85,7 @@ impl Fleet {
     ) -> Result<Self, Problem> {
         let (earlier, needs) = HostsRecord::read(job).map(|it| (it.roster, it.needs)).unzip();
         let roster = Roster::choose(placing, earlier.as_ref())?;
+        work::remove_probes(&job.directory);
         let log = job.directory.join(LOG);
         let mut fleet = Self {
             job: job.clone(),
@@ -126,9 +129,8 @@ impl Fleet {
     }
 
     fn muster(&mut self, ranks: Option<u32>) -> Result<(Vec<Place>, Sizing), Problem> {
-        let (work, _probe) = Work::pack(&self.job)?;
-        let invitation = Invitation { habits: Habits::own(), work: Some(work) };
-        let mut muster = Muster::call(&self.roster, &self.build(), &invitation);
+        let (summons, _probe) = Summons::for_job(&self.job)?;
+        let mut muster = Muster::call(&self.roster, &summons);
         self.notices.extend(muster.check(&self.roster)?);
         let speeds = sizing::goes_by_speed(&self.roster).then(|| muster.measure());
         let measures = muster.hosts.iter().enumerate().map(|(index, host)| {
@@ -157,10 +159,6 @@ impl Fleet {
         self.next_node += 1;
     }
 
-    fn build(&self) -> String {
-        wire::build(&self.job.payload.file_name().unwrap_or_default().to_string_lossy())
-    }
-
     pub fn ranks(&self) -> u32 {
         self.job.ranks
     }
@@ -187,7 +185,6 @@ impl Fleet {
 
     /// Unless it is Slurm's, its host is then tried again in the background.
     pub fn lose(&mut self, id: NodeId) {
-        let context = (self.job.clone(), self.build(), self.audience.clone());
         let Some(node) = self.nodes.get_mut(&id) else { return };
         node.call = None;
         if self.plan.is_gone(node.place) {
@@ -198,7 +195,13 @@ impl Fleet {
         let mut roster = self.roster.clone();
         roster.list.hosts.retain(|host| host.name == node.host);
         if !roster.uses_srun && !roster.list.hosts.is_empty() && !self.roster.is_this_machine() {
-            let search = Search::start(roster, self.next_node, node.losses, context);
+            let search = Search::start(
+                roster,
+                self.next_node,
+                node.losses,
+                self.job.clone(),
+                self.audience.inbox.clone(),
+            );
             self.searches.insert(self.next_node, (search, id));
             self.next_node += 1;
         }
@@ -219,6 +222,7 @@ impl Fleet {
 
 impl Drop for Fleet {
     fn drop(&mut self) {
+        self.searches.values().for_each(|(search, _)| search.call_off());
         let waits_in_vain = self.step.is_some()
             && self.nodes.values().any(|node| node.losses > 0 && node.address.is_some());
         let calls = self.nodes.values_mut().filter_map(|node| node.call.take());

@@ -1,29 +1,51 @@
 //! Starts the nodes of a roster, has them run their checks, and names all that fail.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use std::{env, thread};
 
 use belay_control::Problem;
+use belay_control::node::Job;
 use belay_hosts::{Host, names};
-use belay_measure::speed::{self, Speed};
+use tempfile::TempPath;
 
 use super::call::{self, Call};
 use super::roster::{Roster, Source};
-use super::wire::{Cue, Greeting, Invitation, Report, Tag};
+use super::wire::{self, Cue, Greeting, Habits, Invitation, Report, Tag, Work};
 use super::{rsh, srun};
 
 pub const START_LIMIT_VARIABLE: &str = "BELAY_START_TIMEOUT";
 /// Logins that are under way at once.
 const MAX_LOGINS: usize = 128;
 /// For a node's checks, which may load a large program's libraries from a cold file system.
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+pub const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 /// Beyond this many, hosts are listed as ranges.
 const MAX_NAMES: usize = 8;
-/// Nodes that disturbed each other's trials get turns of their own, but no more than these.
-const MAX_TURNS: usize = 8;
 /// For nodes that have nothing to clean up.
 const PARTING_LIMIT: Duration = Duration::from_secs(1);
+
+/// What nodes are started for.
+pub struct Summons {
+    build: String,
+    invitation: Invitation,
+    pub is_called_off: Arc<AtomicBool>,
+}
+
+impl Summons {
+    pub fn new(payload_hash: &str, work: Option<Work>) -> Self {
+        let invitation = Invitation { habits: Habits::own(), work };
+        Self { build: wire::build(payload_hash), invitation, is_called_off: Arc::default() }
+    }
+
+    /// The job directory holds a probe until its path is dropped.
+    pub fn for_job(job: &Job) -> Result<(Self, TempPath), Problem> {
+        let (work, probe) = Work::pack(job)?;
+        let hash = job.payload.file_name().unwrap_or_default().to_string_lossy();
+        Ok((Self::new(&hash, Some(work)), probe))
+    }
+}
 
 /// Why a host is not there.
 #[derive(Clone)]
@@ -37,7 +59,7 @@ pub enum Absence {
 pub struct Attendee {
     /// Among [`Muster::calls`].
     pub call: usize,
-    tag: Tag,
+    pub tag: Tag,
     pub greeting: Greeting,
 }
 
@@ -55,21 +77,21 @@ pub fn start_limit(default: Duration) -> Duration {
 }
 
 impl Muster {
-    pub fn call(roster: &Roster, build: &str, invitation: &Invitation) -> Self {
+    pub fn call(roster: &Roster, summons: &Summons) -> Self {
         let mut muster = Self { calls: Vec::new(), hosts: Vec::new() };
         let hosts = &roster.list.hosts;
         if roster.uses_srun {
             let nodes: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
             let (call, hellos) = srun::reach(&nodes, roster.source == Source::Slurm);
-            muster.add(invite(call, hellos, build, invitation), &nodes);
+            muster.add(invite(call, hellos, summons), &nodes);
             return muster;
         }
         let log_in = |host: &Host| {
-            let (call, hello) = match rsh::reach(host, roster.rsh.as_deref()) {
+            let (call, hello) = match rsh::reach(host, roster.rsh.as_deref(), summons) {
                 Ok((call, hello)) => (Some(call), Ok(hello)),
                 Err(absence) => (None, Err(absence)),
             };
-            invite(call, [(Tag::new(), hello)].into(), build, invitation)
+            invite(call, [(Tag::new(), hello)].into(), summons)
         };
         thread::scope(|scope| {
             let lanes = hosts.chunks(hosts.len().div_ceil(MAX_LOGINS));
@@ -126,43 +148,6 @@ impl Muster {
         };
         Err(Problem { cause, hint: (!hints.is_empty()).then(|| hints.join("\nhint: ")) })
     }
-
-    /// Each host's speed, without the noise; none for a host that does not answer.
-    pub fn measure(&mut self) -> Vec<Option<Speed>> {
-        let everyone: Vec<_> = (0..self.hosts.len()).collect();
-        let mut speeds = self.trial(&everyone);
-        let is_disturbed = |&host: &usize| speeds[host].is_some_and(|it| it.was_disturbed());
-        let disturbed: Vec<_> = everyone.into_iter().filter(is_disturbed).collect();
-        for turn in disturbed.chunks(disturbed.len().div_ceil(MAX_TURNS).max(1)) {
-            for (&host, again) in turn.iter().zip(self.trial(turn)) {
-                if let (Some(speed), Some(again)) = (&mut speeds[host], again) {
-                    speed.availability = speed.availability.max(again.availability);
-                }
-            }
-        }
-        let mut known: Vec<_> = speeds.iter().flatten().copied().collect();
-        speed::level(&mut known);
-        speeds.iter_mut().flatten().zip(known).for_each(|(speed, level)| *speed = level);
-        speeds
-    }
-
-    fn trial(&mut self, hosts: &[usize]) -> Vec<Option<Speed>> {
-        let attendees = hosts.iter().map(|&host| self.hosts[host].as_ref().ok());
-        let mut tags: BTreeMap<usize, Vec<Tag>> = BTreeMap::new();
-        for Attendee { call, tag, .. } in attendees.clone().flatten() {
-            tags.entry(*call).or_default().push(tag.clone());
-        }
-        tags.iter().for_each(|(&call, tags)| self.calls[call].cue(&Cue::Measure(tags.clone())));
-        let collect = |(call, tags): (usize, Vec<_>)| {
-            (call, self.calls[call].collect(tags.len(), ANSWER_LIMIT, ANSWER_LIMIT))
-        };
-        let reports: BTreeMap<_, _> = tags.into_iter().map(collect).collect();
-        let speed = |attendee: &Attendee| match reports[&attendee.call].get(&attendee.tag)? {
-            Report::Speed(speed) => Some(*speed),
-            _ => None,
-        };
-        attendees.map(|attendee| speed(attendee?)).collect()
-    }
 }
 
 impl Drop for Muster {
@@ -177,13 +162,12 @@ type Answers = (Option<Call>, BTreeMap<Tag, Result<Greeting, Absence>>);
 fn invite(
     mut call: Option<Call>,
     hellos: BTreeMap<Tag, Result<Report, Absence>>,
-    build: &str,
-    invitation: &Invitation,
+    Summons { build, invitation, .. }: &Summons,
 ) -> Answers {
     let (mut answers, mut present) = (BTreeMap::new(), Vec::new());
     for (tag, hello) in hellos {
         match hello {
-            Ok(Report::Hello { build: theirs }) if theirs == build => present.push(tag),
+            Ok(Report::Hello { build: theirs }) if theirs == *build => present.push(tag),
             Ok(_) => {
                 let problem = Problem::new("its `belay` is another build").hint(rsh::INSTALL);
                 answers.insert(tag, Err(Absence::Unfit(problem)));

@@ -9,7 +9,7 @@ use belay_control::Problem;
 use belay_hosts::Host;
 
 use super::call::Call;
-use super::muster::{Absence, START_LIMIT_VARIABLE, start_limit};
+use super::muster::{Absence, START_LIMIT_VARIABLE, Summons, start_limit};
 use super::roster::is_this_machine;
 use super::wire::Report;
 use crate::words::quoted;
@@ -22,12 +22,15 @@ const SSH_LIMIT: Duration = Duration::from_secs(20);
 const RSH_LIMIT: Duration = Duration::from_secs(8);
 
 /// Gives the node's first report.
-pub fn reach(host: &Host, rsh: Option<&[String]>) -> Result<(Call, Report), Absence> {
+pub fn reach(
+    host: &Host,
+    rsh: Option<&[String]>,
+    summons: &Summons,
+) -> Result<(Call, Report), Absence> {
     let limit = start_limit(if rsh.is_some() { RSH_LIMIT } else { SSH_LIMIT });
     let own = own_program();
-    let mut programs = vec![quoted(&own), "belay".to_owned()].into_iter();
     let mut said = String::new();
-    for program in &mut programs {
+    for program in [quoted(&own), "belay".to_owned()] {
         let mut command = if is_this_machine(host) {
             Command::new(this_build())
         } else {
@@ -35,7 +38,7 @@ pub fn reach(host: &Host, rsh: Option<&[String]>) -> Result<(Call, Report), Abse
         };
         command.arg("node");
         let launcher = command.get_program().display().to_string();
-        let mut call = Call::start(command, host.name.clone(), true)
+        let mut call = Call::start(command, host.name.clone(), true, summons.is_called_off.clone())
             .map_err(|error| Absence::Unfit(cannot_run(&launcher, &error)))?;
         if let Some((_, report)) = call.collect(1, limit, limit).pop_first() {
             return Ok((call, report));

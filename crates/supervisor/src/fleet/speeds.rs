@@ -1,14 +1,19 @@
-//! `belay measure speed`.
+//! The nodes' speeds, for placing ranks and for `belay measure speed`.
+
+use std::collections::BTreeMap;
 
 use belay_control::Problem;
 use belay_hosts::{Capacity, MAX_RANKS, share};
-use belay_measure::speed::Speed;
+use belay_measure::speed::{self, Speed};
 use serde::Serialize;
 
-use super::muster::Muster;
+use super::muster::{ANSWER_LIMIT, Attendee, Muster, Summons};
 use super::roster::{Placing, Roster};
-use super::wire::{self, Habits, Invitation};
+use super::wire::{Cue, Report, Tag};
 use crate::Payload;
+
+/// Nodes that disturbed each other's trials get turns of their own, but no more than these.
+const MAX_TURNS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Speeds {
@@ -40,8 +45,7 @@ pub fn measure_speeds(
 ) -> Result<Speeds, Problem> {
     let mut roster = Roster::choose(placing, None)?;
     roster.uses_srun &= !roster.is_this_machine();
-    let invitation = Invitation { habits: Habits::own(), work: None };
-    let mut muster = Muster::call(&roster, &wire::build(payload.hash), &invitation);
+    let mut muster = Muster::call(&roster, &Summons::new(payload.hash, None));
     muster.check(&roster)?;
     let hosts = &roster.list.hosts;
     let answered = |(speed, host): (Option<Speed>, &belay_hosts::Host)| {
@@ -74,4 +78,43 @@ pub fn measure_speeds(
         efficiency: f64::from(ranks) / (times.fold(0.0, f64::max) * sum),
         equal_efficiency: slowest * working.len() as f64 / sum,
     })
+}
+
+impl Muster {
+    /// Each host's speed, without the noise; none for a host that does not answer.
+    pub fn measure(&mut self) -> Vec<Option<Speed>> {
+        let everyone: Vec<_> = (0..self.hosts.len()).collect();
+        let mut speeds = self.trial(&everyone);
+        let is_disturbed = |&host: &usize| speeds[host].is_some_and(|it| it.was_disturbed());
+        let disturbed: Vec<_> = everyone.into_iter().filter(is_disturbed).collect();
+        for turn in disturbed.chunks(disturbed.len().div_ceil(MAX_TURNS).max(1)) {
+            for (&host, again) in turn.iter().zip(self.trial(turn)) {
+                if let (Some(speed), Some(again)) = (&mut speeds[host], again) {
+                    speed.availability = speed.availability.max(again.availability);
+                }
+            }
+        }
+        let mut known: Vec<_> = speeds.iter().flatten().copied().collect();
+        speed::level(&mut known);
+        speeds.iter_mut().flatten().zip(known).for_each(|(speed, level)| *speed = level);
+        speeds
+    }
+
+    fn trial(&mut self, hosts: &[usize]) -> Vec<Option<Speed>> {
+        let attendees = hosts.iter().map(|&host| self.hosts[host].as_ref().ok());
+        let mut tags: BTreeMap<usize, Vec<Tag>> = BTreeMap::new();
+        for Attendee { call, tag, .. } in attendees.clone().flatten() {
+            tags.entry(*call).or_default().push(tag.clone());
+        }
+        tags.iter().for_each(|(&call, tags)| self.calls[call].cue(&Cue::Measure(tags.clone())));
+        let collect = |(call, tags): (usize, Vec<_>)| {
+            (call, self.calls[call].collect(tags.len(), ANSWER_LIMIT, ANSWER_LIMIT))
+        };
+        let reports: BTreeMap<_, _> = tags.into_iter().map(collect).collect();
+        let speed = |attendee: &Attendee| match reports[&attendee.call].get(&attendee.tag)? {
+            Report::Speed(speed) => Some(*speed),
+            _ => None,
+        };
+        attendees.map(|attendee| speed(attendee?)).collect()
+    }
 }

@@ -52,15 +52,15 @@ pub fn reach(nodes: &[&str], is_stale: bool) -> Step {
         outcomes.extend(lost.map(|node| (node.to_owned(), Err(gone.clone()))));
     }
     while !wanted.is_empty() {
-        let mut call =
-            match Call::start(command(&wanted, &["node", "--step"]), "srun".into(), false) {
-                Ok(call) => call,
-                Err(error) => {
-                    let absence = Absence::Unfit(cannot_run("srun", &error));
-                    outcomes.extend(wanted.iter().map(|&node| (node.into(), Err(absence.clone()))));
-                    break;
-                }
-            };
+        let srun = command(&wanted, &["node", "--step"]);
+        let mut call = match Call::start(srun, "srun".into(), false, Default::default()) {
+            Ok(call) => call,
+            Err(error) => {
+                let absence = Absence::Unfit(cannot_run("srun", &error));
+                outcomes.extend(wanted.iter().map(|&node| (node.into(), Err(absence.clone()))));
+                break;
+            }
+        };
         let reports = call.collect(wanted.len(), FIRST_LIMIT, start_limit(STRAGGLER_LIMIT));
         let silent: Vec<_> = wanted.extract_if(.., |node| !reports.contains_key(*node)).collect();
         if silent.is_empty() {

@@ -16,7 +16,7 @@ use crate::payload::substitutes_directory;
 use crate::words::cannot;
 
 /// How the names of probes begin.
-pub const PROBE: &str = "probe.";
+const PROBE: &str = "belay.probe.";
 /// A network file system may remember for a while that a directory was not there.
 const PROBE_TRIES: u32 = 10;
 const PROBE_PAUSE: Duration = Duration::from_millis(100);
@@ -36,7 +36,8 @@ impl Work {
             .flat_map(|directory| fs::read_dir(directory).into_iter().flatten().flatten())
             .filter_map(|entry| Some((entry.path(), fs::read(entry.path()).ok()?)))
             .collect();
-        Ok((Self { job: job.clone(), probe: probe.to_path_buf(), substitutes }, probe))
+        let job = Job { may_move: true, ..job.clone() };
+        Ok((Self { job, probe: probe.to_path_buf(), substitutes }, probe))
     }
 
     /// Makes this node ready, or says why it cannot be.
@@ -74,11 +75,10 @@ impl Work {
             .hint("set BELAY_CACHE_DIR to a path that you can write to on every host")
         })?;
         let offers = substitutes_directory(&self.job.payload);
-        belay_mpi_abi::plan_launch(command, environment, here, None, &offers).map_err(
-            |problem| {
-                problem.hint("every host needs the program and its libraries, at the same paths")
-            },
-        )?;
+        let check = |_| belay_mpi_abi::plan_launch(command, environment, here, None, &offers);
+        command.first().map(check).transpose().map_err(|problem| {
+            problem.hint("every host needs the program and its libraries, at the same paths")
+        })?;
         local_directory.iter().try_for_each(|local| {
             let usable = fs::create_dir_all(local).and_then(|()| tempfile::tempfile_in(local));
             usable.map(drop).map_err(|error| {
@@ -87,6 +87,16 @@ impl Work {
             })
         })
     }
+}
+
+pub fn is_probe(entry: &fs::DirEntry) -> bool {
+    entry.file_name().to_string_lossy().starts_with(PROBE)
+}
+
+/// Those of a supervisor that was killed.
+pub fn remove_probes(directory: &Path) {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter(is_probe).for_each(|probe| drop(fs::remove_file(probe.path())));
 }
 
 fn find_probe(probe: PathBuf) -> io::Result<()> {
