@@ -71,7 +71,8 @@ pub fn startup(options: &Options) {
             let rounds = (0..options.rounds_or(9)).map(|_| [true, false].map(milliseconds));
             let rounds: Vec<_> = rounds.collect();
             let [belay, peer] = [0, 1].map(|side| rounds.iter().map(|it| it[side]).collect());
-            let label = format!("{}, {}", mpi.flavor.name(), if in_slurm { "Slurm" } else { "ssh" });
+            let label =
+                format!("{}, {}", mpi.flavor.name(), if in_slurm { "Slurm" } else { "ssh" });
             table::compare(&label, &belay, &peer, Target::None);
         }
     }

@@ -7,6 +7,7 @@ mod dmtcp;
 mod files;
 #[path = "../../tests/it/harness/mod.rs"]
 mod harness;
+mod hosts;
 mod kills;
 mod launching;
 mod nodes;
@@ -33,6 +34,10 @@ enum Benchmark {
     Recovery,
     /// From start to exit of an empty program
     Startup,
+    /// The same on several nodes, over ssh and in Slurm
+    NodeStartup,
+    /// Ranks placed by speed, with one node throttled to half
+    Unequal,
     /// What the undo journal adds to changes to files
     Files,
     /// Kills at random moments
@@ -107,6 +112,8 @@ fn main() {
             Benchmark::Checkpoint => checkpoint::lost_time(&options),
             Benchmark::Recovery => checkpoint::recovery(&options),
             Benchmark::Startup => launching::startup(&options),
+            Benchmark::NodeStartup => hosts::startup(&options),
+            Benchmark::Unequal => hosts::unequal(&options),
             Benchmark::Files => files::run(&options),
             Benchmark::Detection => nodes::detection(&options),
             Benchmark::Silence => nodes::silence(&options),

@@ -62,14 +62,16 @@ fn a_job_outlives_its_logins_and_shuns_a_lesser_processor() {
     assert_nothing_is_left(&site);
 }
 
-/// The quotas are so far apart, and so low, that the machine's other work cannot reverse them.
 #[test]
 fn a_throttled_host_gets_fewer_ranks() {
     let mpi = need!(Flavor::Mpich5);
     let Some(cluster) = Cluster::with_ssh(2) else { return };
     let site = cluster.site();
-    cluster.cgroup("n1").throttle(10);
-    cluster.cgroup("n2").throttle(50);
+    for (host, percent) in [("n1", 10), ("n2", 50)] {
+        cluster.cgroup(host).throttle(percent);
+        // The highest weight, so that the machine's other work takes nothing from the quota.
+        cluster.cgroup(host).set("cpu.shares", 1 << 18);
+    }
     let flags = ["measure", "speed", "--json", "--hosts", "n1,n2"];
     let speeds = site.output(site.belay().args(flags)).success().json();
     let nodes = speeds["nodes"].as_array().unwrap();
