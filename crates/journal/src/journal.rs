@@ -1,7 +1,7 @@
 //! An agent's side of the journal.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -216,6 +216,11 @@ impl Core {
         record::tidy(shared, lock).at(&common.directory)
     }
 
+    /// Lets other nodes read the state as it is now.
+    pub fn publish_state(&self) -> Result<()> {
+        File::open(&self.state).and_then(|state| state.sync_data()).at(&self.state)
+    }
+
     /// Sends further records to the empty segments of `epoch`, and has every file saved anew.
     pub fn write_to(&self, epoch: Epoch) {
         let shared = &self.shared;
@@ -234,6 +239,9 @@ impl Drop for Core {
     fn drop(&mut self) {
         if self.shared.is_at(Stage::Running) && self.shared.has_lease(self.clock) {
             self.shared.enter(Stage::Closed);
+            if self.is_remote {
+                let _ = self.publish_state();
+            }
         }
     }
 }

@@ -87,7 +87,7 @@ impl Store {
     pub fn readable(&self, epochs: impl RangeBounds<Epoch>) -> Result<(Vec<Segment>, bool)> {
         let wanted: Vec<_> = self.epochs()?.into_iter().filter(|e| epochs.contains(e)).collect();
         let segments: Vec<_> = wanted.iter().filter_map(|&epoch| self.read(epoch).ok()).collect();
-        let is_all = segments.len() == wanted.len();
+        let is_all = segments.iter().filter(|it| it.previous.is_some()).count() == wanted.len();
         Ok((segments, is_all))
     }
 

@@ -183,8 +183,11 @@ fn a_foreign_change_is_kept_and_named() {
 
 #[test]
 fn ranks_that_talk_through_a_file_agree_with_it() {
-    let site = Site::new();
-    let job = site.run(need!(Flavor::OpenMpi4).compile("files/relay.c")).start();
+    relay_survives_kills(Site::new().run(need!(Flavor::OpenMpi4).compile("files/relay.c")).start());
+}
+
+fn relay_survives_kills(job: Job) {
+    let site = job.site.clone();
     job.wait_at("end");
     site.forbid_fresh_start();
     let size = || site.path("count").metadata().unwrap().len();

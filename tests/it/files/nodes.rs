@@ -2,16 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use super::{CONTENT, describe, kept, open_all_gates, run_past_checkpoint};
 use crate::harness::{Cluster, Flavor, LOCAL_DISK, Launch, Mpi, Site};
 
 const HOSTS: &str = "n1:1,n2:1,n3:1";
-
-fn program() -> Option<PathBuf> {
-    Some(Mpi::find(Flavor::OpenMpi4)?.compile("files/nodes.c"))
-}
 
 /// `out` must be what a run on one machine leaves, and no change may have passed for foreign.
 #[track_caller]
@@ -24,8 +19,16 @@ fn assert_as_undisturbed(site: &Site, run: impl Fn(&Site, &str) -> Launch) {
 }
 
 #[test]
+fn ranks_on_two_nodes_that_talk_through_a_file_agree_with_it() {
+    let (site, program) = (Site::new(), need!(Flavor::OpenMpi4).compile("files/relay.c"));
+    super::relay_survives_kills(site.run(program).hosts("a:1,b:1").start());
+    assert_eq!(kept(&site), [""; 0]);
+}
+
+#[test]
 fn a_crash_and_a_partition_leave_no_trace() {
-    let (Some(mut cluster), Some(program)) = (Cluster::with_ssh(3), program()) else { return };
+    let program = need!(Flavor::OpenMpi4).compile("files/nodes.c");
+    let Some(mut cluster) = Cluster::with_ssh(3) else { return };
     let site = cluster.site();
     let script = "exec >>$1/shell-$BELAY_RANK; echo before; $0 $1; echo after; \
         cp $1/shell-$BELAY_RANK out";
@@ -49,18 +52,21 @@ fn a_crash_and_a_partition_leave_no_trace() {
     assert_as_undisturbed(&site, run);
 }
 
-#[test]
-fn local_files_survive_a_wipe_and_never_merge() {
-    let (Some(cluster), Some(program)) = (Cluster::with_ssh(3), program()) else { return };
+on_each_mpi!(local_files_survive_a_wipe_and_never_merge);
+fn local_files_survive_a_wipe_and_never_merge(mpi: &Mpi) {
+    let program = mpi.compile("files/nodes.c");
+    let Some(cluster) = Cluster::with_ssh(3) else { return };
     let site = cluster.site();
     let run = |site: &Site, local: &str| site.run(site.import(&program)).args([local]).ranks(3);
     let job = run(&site, LOCAL_DISK).args(["same"]).flags(["--hosts", HOSTS]).start();
     run_past_checkpoint(&job, 0);
+    let log = fs::File::open(site.path("out/log")).unwrap();
     job.stop().code(75);
     cluster.administer("n1", &format!("rm -r {LOCAL_DISK}/same"));
 
     let refusal = site.resume(&["--hosts", "n1:2,n2:1"]).finish().failure();
     refusal.says(&format!("ranks 0 and 1 each have a node-local file {LOCAL_DISK}/same/closed"));
+    assert_eq!(log.metadata().unwrap().nlink(), 1, "a node that has left in order is not lost");
     // Every rank finds another's files where it arrives, or none.
     open_all_gates(&site);
     site.resume(&["--hosts", "n3:1,n1:1,n2:1"]).finish().success();

@@ -230,7 +230,9 @@ impl<'a> Writer<'a> {
                 let _ = fs::unlinkat(directory, name, AtFlags::empty());
             }
         });
-        let _ = self.segment.open().and_then(|file| fs::ftruncate(file, PREAMBLE_BYTES));
+        // Without its preamble, the segment tells other nodes that their records have gone too.
+        let length = if shared.turn.is_needed() { 0 } else { PREAMBLE_BYTES };
+        let _ = self.segment.open().and_then(|file| fs::ftruncate(file, length));
     }
 
     fn attempt(&mut self, path: &[u8], work: impl FnOnce(&mut Self) -> Result<()>) {

@@ -110,9 +110,10 @@ impl Core {
             if is_lost(&shared, all) {
                 survey.lost.insert(author);
                 survey.lost_a_leader |= shared.is_at(Stage::RollingBack);
-                if self.is_remote {
-                    survey.witnesses.add_silent(changed_s);
-                }
+            }
+            let is_elsewhere = shared.machine.load(SeqCst) != self.shared.machine.load(SeqCst);
+            if self.is_remote && is_elsewhere && !shared.is_at(Stage::Closed) {
+                survey.witnesses.add_silent(changed_s);
             }
         }
         Ok(survey)

@@ -11,7 +11,7 @@ mod local;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ use belay_control::{Epoch, Rank};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::facts::Facts;
 use crate::format::Author;
 use crate::journal::{Core, Journal};
@@ -100,7 +100,7 @@ impl Journal {
             core.books().stale = paths.flat_map(Path::ancestors).map(Into::into).collect();
             // The first node must see what this one's scripts have written, and its table.
             core.sync(&core.common, Epoch::MAX)?;
-            File::open(&core.state).and_then(|state| state.sync_data()).at(&core.state)?;
+            core.publish_state()?;
         }
         let view = || View::of(&core.common.directory, &core.working_directory);
         let before = core.books().ranks.clone();
