@@ -107,6 +107,10 @@ impl Locality {
         self.rule.load(SeqCst) != NONE
     }
 
+    pub fn goes_by_device(&self) -> bool {
+        self.rule.load(SeqCst) == LISTED
+    }
+
     pub fn scope(&self, path: &[u8], device: u64, medium: Medium) -> Scope {
         let is_local = match self.rule.load(SeqCst) {
             _ if medium == Medium::Remote => false,

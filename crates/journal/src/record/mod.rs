@@ -6,6 +6,7 @@
 mod change;
 mod name;
 mod output;
+mod place;
 mod session;
 mod writer;
 
@@ -19,7 +20,8 @@ use zerocopy::FromBytes;
 
 pub use change::{Change, Examined, Span};
 use name::Name;
-use session::{Place, Session};
+use place::Place;
+use session::Session;
 use writer::{Buffers, Writer};
 
 use crate::facts::{Facts, Medium, Target};

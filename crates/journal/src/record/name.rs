@@ -18,8 +18,6 @@ const MAX_SYMBOLIC_LINKS: usize = 40;
 #[repr(C)]
 pub struct Name {
     pub path: PathBuffer,
-    /// Of the file, or of the entry's directory.
-    pub device: u64,
     spare: [PathBuffer; 2],
 }
 
@@ -27,13 +25,13 @@ impl Name {
     /// Becomes the path of an existing file.
     pub fn locate_file(&mut self, target: Target<'_>) -> Result<Medium> {
         if target.is_open_file() && target.descriptor.as_raw_fd() != CWD.as_raw_fd() {
-            return describe(target.descriptor, &mut self.path, &mut self.device);
+            return describe(target.descriptor, &mut self.path);
         }
         let follow = if target.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
         let path = if target.is_open_file() { c"." } else { target.path };
         let flags = OFlags::PATH | OFlags::CLOEXEC | follow;
         let file = openat(target.descriptor, path, flags, Mode::empty())?;
-        describe(file.as_fd(), &mut self.path, &mut self.device)
+        describe(file.as_fd(), &mut self.path)
     }
 
     /// Becomes the path of a directory entry, which need not exist.
@@ -48,7 +46,7 @@ impl Name {
             parent.set(if directory.is_empty() { b"." } else { directory })?;
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             let directory = openat(target.descriptor, parent.c_str(), flags, Mode::empty())?;
-            let medium = describe(directory.as_fd(), &mut self.path, &mut self.device)?;
+            let medium = describe(directory.as_fd(), &mut self.path)?;
             if self.path.bytes() != b"/" {
                 self.path.extend(b"/")?;
             }
@@ -78,6 +76,18 @@ impl Name {
             || ours.any(|directory| directory.strip_from(path).is_some())
     }
 
+    /// Of the file, or else of the nearest directory above it that has not been removed.
+    pub fn device(&mut self) -> u64 {
+        let ([part, _], mut path) = (&mut self.spare, self.path.bytes());
+        while !path.is_empty() && part.set(path).is_ok() {
+            match Target::name(part.c_str()).cached_facts() {
+                Ok(facts) => return facts.device,
+                Err(_) => path = split(path).0,
+            }
+        }
+        0
+    }
+
     /// Drops what this node has cached of the path and another has changed since.
     pub fn refresh(&mut self) {
         let path = self.path.bytes();
@@ -104,8 +114,7 @@ impl Name {
     }
 }
 
-fn describe(file: BorrowedFd<'_>, path: &mut PathBuffer, device: &mut u64) -> Result<Medium> {
-    *device = Target::open_file(file).cached_facts().map_or(0, |facts| facts.device);
+fn describe(file: BorrowedFd<'_>, path: &mut PathBuffer) -> Result<Medium> {
     let status = fstatfs(file);
     match path.read_link(CWD, path::of_descriptor(file).c_str()) {
         Ok(()) => Ok(Medium::of(status)),

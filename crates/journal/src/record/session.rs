@@ -14,55 +14,9 @@ use super::writer::Writer;
 use super::{Call, Change, Outcome, Span, account, watch};
 use crate::facts::{Facts, Medium, Target};
 use crate::format::{Header, Kind};
-use crate::locality::Scope;
 use crate::path::PathBuffer;
 use crate::shared::Shared;
 use crate::table::{Entry, pieces};
-
-/// Where a change happens.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Place {
-    Journalled(Medium, Scope),
-    Excluded,
-    /// The call will fail, unless another process changes the path first.
-    Unreachable,
-}
-
-impl Place {
-    /// Fills `names` with the change's paths.
-    pub fn of(change: Change<'_>, shared: &Shared, names: &mut [Name; 2]) -> Result<Self> {
-        let [first, second] = names;
-        let mut second_matters = false;
-        let located = match change {
-            Change::Content(target, _) | Change::Attributes(target) => first.locate_file(target),
-            Change::Open { target, .. } => match first.locate_file(target) {
-                Err(Errno::NOENT) => first.locate_entry(target),
-                located => located,
-            },
-            Change::Create(target)
-            | Change::MakeDirectory(target)
-            | Change::Remove(target)
-            | Change::Link { to: target, .. } => first.locate_entry(target),
-            Change::Rename { from, to } | Change::Exchange(from, to) => {
-                second.locate_entry(to).and_then(|_| {
-                    second_matters = !second.is_excluded(shared);
-                    first.locate_entry(from)
-                })
-            }
-        };
-        match located {
-            Ok(_) if first.is_excluded(shared) && !second_matters => Ok(Self::Excluded),
-            Ok(medium) => {
-                let scope = shared.locality.scope(first.path.bytes(), first.device, medium);
-                Ok(Self::Journalled(medium, scope))
-            }
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::LOOP | Errno::BADF) => {
-                Ok(Self::Unreachable)
-            }
-            Err(cause) => Err(cause),
-        }
-    }
-}
 
 pub struct Session<'a> {
     shared: &'a Shared,
@@ -168,11 +122,7 @@ impl<'a> Session<'a> {
         if !name.target().facts().is_ok_and(|named| named.key() == facts.key()) {
             // It was opened under a name that has gone. Without a link it counts as deleted.
             let Some(held) = self.writer.hold(target) else {
-                // A file server does not tell this node the name that another has given the file.
-                if self.medium == Medium::Remote && self.shared.turn.is_needed() {
-                    self.writer.give_up(name.path.bytes(), Errno::STALE);
-                }
-                return;
+                return self.distrust_name();
             };
             (header.held, path) = (held, b"");
         }
@@ -200,11 +150,12 @@ impl<'a> Session<'a> {
         let start = self.declare(name, 0);
         self.append(Header::new(Kind::Create, Facts::default()), name, b"");
         let result = self.finish(start, call)?;
-        if let Ok(facts) = name.target().facts()
-            && is_new_file
-            && !facts.is_directory()
-        {
-            self.adopt(&facts).set_new(self.generation);
+        match name.target().facts() {
+            Ok(facts) if is_new_file && !facts.is_directory() => {
+                self.adopt(&facts).set_new(self.generation);
+            }
+            Ok(_) => {}
+            Err(_) => self.distrust_name(),
         }
         Ok(result)
     }
@@ -226,7 +177,7 @@ impl<'a> Session<'a> {
 
     fn remove(&mut self, call: Call<'_>) -> Result<usize> {
         let name = &self.names[0];
-        let Ok(facts) = name.target().facts() else { return call() };
+        let Ok(facts) = name.target().facts() else { return self.expect_failure(call) };
         let (start, gone) = self.record_removal(name, facts, name, facts.identity);
         let result = self.finish(start, call)?;
         gone.into_iter().for_each(Entry::remove);
@@ -277,7 +228,7 @@ impl<'a> Session<'a> {
 
     fn rename(&mut self, kind: Kind, call: Call<'_>) -> Result<usize> {
         let [from, to] = self.names;
-        let Ok(moved) = from.target().facts() else { return call() };
+        let Ok(moved) = from.target().facts() else { return self.expect_failure(call) };
         let other = to.target().facts().ok();
         // Between two names of one file, nothing happens.
         if other.map_or(kind == Kind::Exchange, |other| other.key() == moved.key()) {
@@ -312,6 +263,19 @@ impl<'a> Session<'a> {
         let result = call().inspect_err(|_| self.writer.retract(start));
         self.shared.intent.clear();
         result
+    }
+
+    /// Makes a change to a name that is not there.
+    fn expect_failure(&mut self, call: Call<'_>) -> Result<usize> {
+        call().inspect(|_| self.distrust_name())
+    }
+
+    /// The path does not lead to the file that is changed. A file server does not tell a node the
+    /// name that another has given to what it has open.
+    fn distrust_name(&mut self) {
+        if self.medium == Medium::Remote && self.shared.turn.is_needed() {
+            self.writer.give_up(self.names[0].path.bytes(), Errno::STALE);
+        }
     }
 
     /// The file's entry, with any foreign change up to now noted in it.
