@@ -36,6 +36,8 @@ pub struct Shared {
     /// A hash of that and its boot.
     pub machine: AtomicU64,
     pub author: AtomicU32,
+    /// The epoch of the last rollback, at which the counts of appended bytes began anew.
+    pub counts_since: AtomicU32,
 
     /// Guards `turn`, `streams`, the fields between, and every change to the table's keys.
     pub lock: Lock,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use belay_control::Epoch;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::facts::Facts;
+use crate::facts::{Facts, NANOSECONDS};
 use crate::format::Author;
 use crate::locality::Scope;
 
@@ -51,7 +51,9 @@ impl Sighting {
     pub fn explains(&self, now: &Facts) -> bool {
         let has = |flag| self.flags & flag != 0;
         let slack_s = if has(REMOTE) { REMOTE_SLACK_S } else { INTERRUPTED_SLACK_S };
-        let recent = now.changed_s <= self.begun_s.saturating_add(slack_s);
+        // A rollback that only links or copies the file moves its change time on.
+        let written_s = if has(UNSURE) { now.modified_ns / NANOSECONDS } else { now.changed_s };
+        let recent = written_s.min(now.changed_s) <= self.begun_s.saturating_add(slack_s);
         let same_time = now.modified_ns == self.modified_ns || has(MAPPED) || has(REMOTE) && recent;
         now.size == self.size && (same_time || !now.is_file()) || has(INTERRUPTED) && recent
     }
@@ -82,6 +84,8 @@ pub struct Witnesses {
     /// The last sign of life from a lost node whose table did not reach the file server whole.
     silent_since_s: Option<i64>,
     counts: HashMap<u64, Count>,
+    /// What was appended before this cut has not been counted.
+    pub counts_since: Epoch,
 }
 
 impl Witnesses {
@@ -133,6 +137,7 @@ impl Witnesses {
         };
         let total: Option<u64> = writers.map(share).sum();
         authors.len() > 1
+            && epoch >= self.counts_since
             && is_each_heard_once
             && total.is_some_and(|total| facts.size > count.size.saturating_add(total))
     }

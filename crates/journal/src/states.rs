@@ -98,6 +98,7 @@ impl Found {
 
 impl Shared {
     pub fn testify(&self, scope: Scope, witnesses: &mut Witnesses) {
+        witnesses.counts_since = witnesses.counts_since.max(self.counts_since.load(SeqCst));
         let sightings = self.table.entries().map(|entry| entry.sighting());
         for sighting in sightings.filter(|sighting| sighting.scope() == scope) {
             witnesses.add(self.author.load(SeqCst), sighting);

@@ -161,6 +161,7 @@ impl Journal {
         books.ranks.clone_from(&station.ranks);
         (books.newest, books.stale) = ([epoch; 2], BTreeSet::new());
         books.backlogs.iter_mut().for_each(|backlog| backlog.synced = epoch);
+        core.shared.counts_since.store(epoch, SeqCst);
         core.shared.turn.restart(restart.turn);
         core.write_to(epoch);
         self.release();
