@@ -78,6 +78,15 @@ impl Fence<'_> {
     pub fn wait(self) {
         self.0.shared.await_lease(self.0.clock);
     }
+
+    /// Names a file that must not outlast this agent's rollback, before it is made.
+    pub fn announce(self, draft: &Path) {
+        self.wait();
+        self.0.shared.draft.set(draft.as_os_str().as_bytes());
+        if self.0.is_remote {
+            let _ = self.0.publish_state();
+        }
+    }
 }
 
 impl Journal {

@@ -56,6 +56,8 @@ pub struct Shared {
     releases: AtomicU32,
     pub intent: Intent,
     pub failed_path: SharedPath,
+    /// The copy that a rollback is making, for its successor to remove.
+    pub draft: SharedPath,
     pub job: SharedPath,
     /// Belay's own directories, besides the journal's.
     pub excluded: [SharedPath; 3],

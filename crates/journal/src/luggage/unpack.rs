@@ -77,7 +77,7 @@ impl Core {
         }
         for wanted in &missing {
             self.fence().wait();
-            wanted.install(self.shared.author.load(SeqCst), &mut custody)?;
+            wanted.install(host, &mut custody)?;
         }
         // Only now, since a directory may forbid writing.
         let directories = missing.iter().rev().filter(|it| it.item.facts().is_directory());
@@ -180,14 +180,16 @@ impl Wanted {
         Ok(())
     }
 
-    fn install(&self, author: u32, custody: &mut Custody<'_>) -> Result<()> {
+    fn install(&self, host: u64, custody: &mut Custody<'_>) -> Result<()> {
         let (item, path, old) = (&self.item, self.item.path(), self.item.facts());
         match Facts::of(path).at(path)? {
             Some(now) if now.is_directory() && old.is_directory() => return Ok(()),
             Some(now) => custody.vacate(path, &now)?,
             None => path.parent().map_or(Ok(()), make_directory)?,
         }
-        let draft = path.with_file_name(format!(".belay-{author:08x}"));
+        // An attempt that was cut short has used the same name.
+        let draft = path.with_file_name(format!(".belay-{host:016x}"));
+        let _ = fs::remove_file(&draft);
         let made = match (old.kind(), &item.twin) {
             (FileType::Directory, _) => return make_directory(path),
             (FileType::RegularFile, Some(twin)) => fs::hard_link(twin, &draft),

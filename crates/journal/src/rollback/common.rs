@@ -1,7 +1,9 @@
 //! Rolls back the files that all nodes see, and shuts out the nodes that were lost.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -35,6 +37,7 @@ impl Core {
             self.fence().wait();
             store.restart(0)?;
         }
+        self.set_stage(Stage::RollingBack);
         if !others.lost.is_empty() {
             // A record that is on its way must not reach the journal.
             for later in store.epochs()?.into_iter().filter(|&later| later >= epoch) {
@@ -52,7 +55,6 @@ impl Core {
         let writes = by_lost.filter(|record| record.header.kind == Kind::State);
         custody.exposed = writes.map(|record| record.header.facts.identity).collect();
 
-        self.set_stage(Stage::RollingBack);
         plan.carry_out(store, &mut custody)?;
         // Stores to a mapping leave no record, and nor does a write that passes Belay by.
         let written = all.iter().flat_map(|it| &it.written).filter(|_| !others.lost.is_empty());
@@ -107,6 +109,10 @@ impl Core {
                 continue;
             }
             survey.gone.push((path, host));
+            if shared.is_at(Stage::RollingBack) {
+                self.fence().wait();
+                let _ = fs::remove_file(OsString::from_vec(shared.draft.bytes().collect()));
+            }
             if is_lost(&shared, all) {
                 survey.lost.insert(author);
                 survey.lost_a_leader |= shared.is_at(Stage::RollingBack);

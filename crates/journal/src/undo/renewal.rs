@@ -17,9 +17,8 @@ const ATTRIBUTE_BYTES: usize = 64 << 10;
 pub fn renew(path: &Path, fence: Fence<'_>, made: impl FnOnce(&Path)) -> io::Result<()> {
     let old = File::open(path)?;
     let status = old.metadata()?;
-    // An attempt that was cut short has used the same name.
     let draft = path.with_file_name(format!(".belay-{}", status.ino()));
-    fence.wait();
+    fence.announce(&draft);
     let _ = fs::remove_file(&draft);
     let new = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
     let finish = || {
