@@ -2,7 +2,8 @@
 
 use super::Batch;
 
-const SCRIPT: &str = "echo 1 > state; belay run ./stage a 0; belay run ./stage b 2; echo ends";
+const SCRIPT: &str =
+    "echo 1 > state; belay run ./stage a 0 | tee teed; belay run ./stage b 2; echo ends";
 const WHOLE: &str = "a 4\nb 13\nb 41\nb 126\nends\n";
 
 impl Batch {
@@ -26,7 +27,7 @@ impl Batch {
         self.wait_for_state("1", state);
         assert_eq!(self.results("out"), WHOLE);
         assert_eq!(self.read("trail") + "ends\n", WHOLE);
-        assert_eq!(self.read("state"), "126\n");
+        assert_eq!([self.read("state"), self.read("teed")], ["126\n", "a 4\n"]);
     }
 }
 
@@ -60,6 +61,7 @@ fn the_other_nodes_requeue_a_job_whose_script_is_lost() {
     batch.get_past_a_checkpoint();
     batch.cluster.crash("n1");
     batch.mark_down("n1");
+    batch.wait("a requeue", || batch.field("1", "RestartCnt:") == "1");
     batch.wait_for_state("1", "RUNNING 1");
     batch.ends_well("COMPLETED 1");
 }

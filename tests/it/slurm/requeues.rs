@@ -8,7 +8,7 @@ const STEPS: &str = r#"
     belay run bin/stage a 1 > log
     cp state after-a
     answer=$(belay run bin/stage b 0 7); echo "b said $answer, with code $?"
-    belay run bin/stage c 1 | tee teed
+    belay run bin/stage c 1 | tee -a teed
     belay run bin/stage d 1 >> log
     echo ends"#;
 
@@ -98,4 +98,18 @@ fn a_job_that_commits_nothing_in_an_allocation_is_not_requeued() {
     batch.wait_for_state("1", "FAILED 0");
     assert!(batch.read("out").contains("committed nothing"));
     assert_eq!(batch.results("out"), "begun\n");
+}
+
+#[test]
+fn a_changed_file_that_is_too_large_to_copy_must_not_be_overwritten() {
+    let script =
+        "echo 1 > state; truncate -s 200M state; belay run ./stage a 1; echo the next line";
+    let Some(batch) = Batch::submit(1, &[], &[], script) else { return };
+    batch.wait_at("a0");
+    batch.checkpoint();
+    batch.run("scontrol", &["requeue", "1"]).success();
+    batch.wait_for_state("1", "FAILED 1");
+    let said = batch.read("out");
+    assert!(said.contains("has overwritten") && !said.contains("belay resume"), "{said}");
+    assert_eq!(batch.results("out"), "a 4\n");
 }

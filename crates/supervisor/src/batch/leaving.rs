@@ -32,6 +32,7 @@ struct Past {
     has_progressed: bool,
     /// The step that the last allocation was in has not been seen again.
     has_strayed: bool,
+    is_spoilt: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,6 +47,7 @@ fn judge(facts: &Facts, past: Past) -> Verdict {
     match facts.standing {
         Standing::Requeued => Verdict::AlreadyRequeued,
         Standing::Over => Verdict::End("was cancelled"),
+        _ if past.is_spoilt => Verdict::End("cannot go on"),
         _ if !facts.may_requeue => Verdict::End("may not be requeued"),
         _ if !past.has_progressed && !facts.is_preempted => {
             Verdict::End("is not requeued, since it committed nothing in this allocation")
@@ -92,8 +94,13 @@ fn settle(step: &Step, trouble: Option<&Problem>) -> bool {
         has_progressed: progressed(allocation.restarts)
             || trouble.is_some() && allocation.restarts.checked_sub(1).is_none_or(progressed),
         has_strayed: !step.is_repeat && claim::steps_ahead(ledger).any(is_unfinished),
+        is_spoilt: ledger.has(Mark::Spoilt, allocation.restarts),
     };
-    let job = step.record().ok().filter(|record| record.end.is_none()).and_then(|it| it.job);
+    let job = step
+        .record()
+        .ok()
+        .filter(|record| record.end.is_none() && !past.is_spoilt)
+        .and_then(|it| it.job);
     let resume = job.map_or_else(String::new, |job| {
         format!("; go on with `belay resume {}`", quoted(job.name.to_os().as_ref()))
     });
@@ -167,7 +174,7 @@ mod tests {
             output: String::new(),
         };
         let with = |standing| Facts { standing, ..running.clone() };
-        let good = Past { has_progressed: true, has_strayed: false };
+        let good = Past { has_progressed: true, has_strayed: false, is_spoilt: false };
         let idle = Past { has_progressed: false, ..good };
         let preempted = Facts { is_preempted: true, ..running.clone() };
 
@@ -179,6 +186,7 @@ mod tests {
             (with(Standing::Over), good),
             (Facts { may_requeue: false, ..preempted }, good),
             (running.clone(), idle),
+            (running.clone(), Past { is_spoilt: true, ..good }),
             (running.clone(), Past { has_strayed: true, ..good }),
         ] {
             assert!(matches!(judge(&facts, past), Verdict::End(_)), "{facts:?}");

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use belay_control::Problem;
-use belay_slurm::{Allocation, Standing};
+use belay_slurm::Allocation;
 use rustix::process::{geteuid, getpid};
 
 use crate::directory::records::private_file;
@@ -28,6 +28,8 @@ pub enum Mark {
     Progress,
     /// A step has stopped for the end of the allocation, so the others must too.
     Leaving,
+    /// A step's files could not be put back, so nothing may go on from them.
+    Spoilt,
 }
 
 #[derive(Clone)]
@@ -62,7 +64,8 @@ impl Ledger {
         // A link is made whole or not at all, whichever of the script's steps comes first.
         match fs::read_link(&path) {
             Ok(found) if found == Path::new(&origin) || script.is_empty() => return Ok(()),
-            Ok(_) if self.has(Mark::Begun, 1) && self.is_requeued() => return Ok(()),
+            // A step that `srun` started could not see the script.
+            Ok(found) if found.to_string_lossy().ends_with(' ') => return Ok(()),
             Ok(_) => remove(&self.path).and_then(|()| make(&self.path))?,
             Err(_) => {}
         }
@@ -70,10 +73,6 @@ impl Ledger {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             outcome => outcome,
         }
-    }
-
-    fn is_requeued(&self) -> bool {
-        self.allocation.facts().is_ok_and(|facts| facts.standing == Standing::Requeued)
     }
 
     /// Lets `belay clean` find the ledger.
@@ -98,6 +97,7 @@ impl Ledger {
             Mark::Begun => "begun",
             Mark::Progress => "progress",
             Mark::Leaving => "leaving",
+            Mark::Spoilt => "spoilt",
         };
         self.path.join(format!("{name}-{restarts}"))
     }

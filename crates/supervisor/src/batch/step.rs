@@ -116,7 +116,8 @@ impl Step {
         input::skip(end.input_bytes);
         let name = PathBuf::from(job.name.to_os());
         let directory = JobDirectory::find(Some(&name)).map_or(name, |it| it.path().to_owned());
-        self.rerun()?.restore_results(&self.copies(), &self.ledger, &layout::kept(&directory))?;
+        let kept = layout::kept(&directory);
+        self.restore(|rerun| rerun.restore_results(&self.copies(), &self.ledger, &kept))?;
         Ok(end.exit_code)
     }
 
@@ -133,7 +134,7 @@ impl Step {
         if self.copies().list().epoch < epoch {
             self.copies().keep_exact(epoch).map_err(cannot("write to", &self.path))?;
         }
-        self.rerun()?.restore_work(&self.copies(), job, lock.predecessor_seen())?;
+        self.restore(|rerun| rerun.restore_work(&self.copies(), job, lock.predecessor_seen()))?;
         Ok(remains)
     }
 
@@ -157,13 +158,12 @@ impl Step {
         Ok(input::spooled_bytes(job).saturating_sub(offset))
     }
 
-    fn rerun(&self) -> Result<Rerun, Problem> {
+    fn restore(&self, restore: impl FnOnce(Rerun) -> Result<(), Problem>) -> Result<(), Problem> {
         // The file system's clock need not agree with this host's.
         let marker = claim::marker(&self.ledger, &self.path);
         let now = fs::write(&marker, "\n").and_then(|()| fs::metadata(&marker)?.modified());
-        Ok(Rerun {
-            started: now.map_err(cannot("write", &marker))? - self.script.age() - TIME_SLACK,
-        })
+        let started = now.map_err(cannot("write", &marker))? - self.script.age() - TIME_SLACK;
+        restore(Rerun { started }).inspect_err(|_| drop(self.ledger.mark(Mark::Spoilt)))
     }
 
     fn copies(&self) -> Copies {

@@ -1,6 +1,7 @@
 //! The ranks' output: live, in whole lines, and shown once however often the job rolls back.
 
 mod console;
+mod echo;
 mod last_words;
 mod sink;
 mod tape;
