@@ -17,6 +17,7 @@ mod payload;
 mod process;
 mod remote;
 mod session;
+mod settings;
 mod signals;
 mod space;
 mod start;
@@ -33,8 +34,8 @@ pub use inspect::{Cleaned, Report, Status, clean, report, status};
 pub use machine::{Every, Request, State};
 pub use payload::Payload;
 pub use remote::ask;
+pub use settings::Options;
 pub use signals::survive_file_size_limit;
-pub use start::Options;
 pub use words::Bytes;
 
 /// The exit code of a job that stopped with a checkpoint: `EX_TEMPFAIL`.

@@ -55,11 +55,12 @@ fn a_job_outlives_a_node_even_without_no_kill() {
 }
 
 #[test]
-fn the_other_nodes_requeue_a_job_whose_script_is_lost() {
-    let flags = ["--nodes=2-3", "--no-kill"];
-    let Some(mut batch) = Batch::submit(3, &[], &flags, SCRIPT) else { return };
+fn a_supervisor_that_is_cut_off_resigns_and_its_job_goes_on_with_fewer_nodes() {
+    let flags = ["--nodes=1-2", "--no-kill"];
+    let Some(batch) = Batch::submit(2, &[], &flags, SCRIPT) else { return };
     batch.get_past_a_checkpoint();
-    batch.cluster.crash("n1");
+    assert_eq!(batch.field("1", "NodeList:"), "n[1-2]");
+    batch.cluster.cut_off("n1");
     batch.mark_down("n1");
     batch.wait("a requeue", || batch.field("1", "RestartCnt:") == "1");
     batch.wait_for_state("1", "RUNNING 1");

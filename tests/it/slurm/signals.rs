@@ -25,7 +25,7 @@ fn a_cancelled_job_checkpoints_although_every_process_is_signalled() {
 
 #[test]
 fn a_cancelled_job_checkpoints_although_only_its_script_is_signalled() {
-    cancel(&[], "-N1", &format!("trap exit TERM; {SCRIPT}"));
+    cancel(&[], "-N1", &format!("trap 'wait; exit' TERM; {SCRIPT}"));
 }
 
 #[test]

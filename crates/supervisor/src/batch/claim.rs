@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::ledger::{Ledger, names};
 use super::step::{RECORD, StepRecord};
 use crate::directory::records::{self, Durability, private_file};
-use crate::start::Options;
+use crate::settings::Options;
 
 /// Gives the step's directory, in which its record is. `command` is empty for `resume`.
 pub fn claim(ledger: &Ledger, command: &[OsString], options: &Options) -> io::Result<PathBuf> {

@@ -25,6 +25,8 @@ const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(30);
 const READER_LIMIT: Duration = Duration::from_secs(2);
 const KILL_LIMIT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// So many may have ended before the script got to its first step.
+const MAX_FORGOTTEN_ALLOCATIONS: u32 = 3;
 
 /// What is known of the job's way so far.
 #[derive(Clone, Copy)]
@@ -53,8 +55,8 @@ fn judge(facts: &Facts, past: Past) -> Verdict {
             Verdict::End("is not requeued, since it committed nothing in this allocation")
         }
         _ if past.has_strayed => Verdict::End(
-            "is not requeued, since it would start over each time: this `belay run` has other \
-             words than the one that the last allocation left unfinished",
+            "is not requeued, since its script does not come back to the step that it left \
+             unfinished, and would start over each time",
         ),
         Standing::Expired => Verdict::Requeue(Requeue::EvenIfEnded),
         Standing::Running | Standing::Suspended => Verdict::Requeue(Requeue::IfRunning),
@@ -89,11 +91,15 @@ fn settle(step: &Step, trouble: Option<&Problem>) -> bool {
     let (ledger, allocation) = (&step.ledger, step.ledger.allocation);
     let progressed = |restarts| ledger.has(Mark::Progress, restarts);
     let is_unfinished = |(_, it): (_, StepRecord)| it.job.is_some() && it.end.is_none();
+    // The script may delete the ledger, or keep it on each node's own disk.
+    let is_forgetful = allocation.restarts >= MAX_FORGOTTEN_ALLOCATIONS
+        && !(0..allocation.restarts).any(|restarts| ledger.has(Mark::Begun, restarts));
     let past = Past {
         // Trouble may lie with these nodes, so it earns one more allocation.
         has_progressed: progressed(allocation.restarts)
             || trouble.is_some() && allocation.restarts.checked_sub(1).is_none_or(progressed),
-        has_strayed: !step.is_repeat && claim::steps_ahead(ledger).any(is_unfinished),
+        has_strayed: !step.is_repeat && claim::steps_ahead(ledger).any(is_unfinished)
+            || is_forgetful,
         is_spoilt: ledger.has(Mark::Spoilt, allocation.restarts),
     };
     let job = step

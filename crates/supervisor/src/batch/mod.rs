@@ -24,8 +24,8 @@ pub use self::rescue::abandoned;
 pub use self::sentinel::stand_sentinel;
 pub use self::step::{Step, StepJob};
 pub use self::watch::{Watch, is_still_in_charge};
-use crate::start::{self, Options};
-use crate::{EXIT_STOPPED, Payload};
+use crate::settings::Options;
+use crate::{EXIT_STOPPED, Payload, start};
 
 /// Runs a new job to its end, and gives the exit code.
 pub fn run(command: &[OsString], options: &Options, payload: &Payload) -> Result<u8, Problem> {

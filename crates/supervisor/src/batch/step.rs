@@ -21,7 +21,7 @@ use crate::directory::records::{self, Durability, Text};
 use crate::input;
 use crate::machine::Ending;
 use crate::output::{Remains, Transcript};
-use crate::start::Options;
+use crate::settings::Options;
 use crate::words::cannot;
 
 pub const RECORD: &str = "step.json";

@@ -20,6 +20,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(120);
 const GATHERING_TIME: Duration = Duration::from_secs(1);
 /// The main loop turns every second, unless the job is suspended.
 const LEAST_PAUSE: Duration = Duration::from_secs(2);
+/// For one question that cannot be put off.
 const ATTEMPTS: u32 = 12;
 
 enum Cue {

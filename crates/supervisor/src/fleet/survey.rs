@@ -27,7 +27,7 @@ pub fn survey(
     let scratch = tempfile::tempdir_in(here).map_err(cannot("write in", here))?;
     let job = Job {
         token: 0,
-        secret: crate::start::random()?,
+        secret: crate::settings::random()?,
         directory: scratch.path().to_owned(),
         local_directory: None,
         payload: payload.extract()?,
