@@ -16,4 +16,4 @@ mod tally;
 pub use answer::{Answer, Refusal};
 pub use controller::{Controller, Crew, News};
 pub use lines::CONTROLLER_GONE;
-pub use messages::{Down, Line, Member, Parting, Report, Term, Up};
+pub use messages::{Down, Line, Loss, Member, Parting, Report, Term, Up};

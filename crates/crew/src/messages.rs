@@ -93,10 +93,15 @@ pub enum Report {
     AgentLost(NodeId),
     /// The node had no parent for so long that it killed its ranks.
     CutOff(NodeId),
-    NodeLost {
-        node: NodeId,
-        why: String,
-        /// If ranks were running on it or below it: how much longer they might change files.
-        fenced_in: Option<Duration>,
-    },
+    NodeLost(Loss),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    pub node: NodeId,
+    pub why: String,
+    /// Since its last heartbeat.
+    pub silent_for: Duration,
+    /// If ranks were running on it or below it: how much longer they might change files.
+    pub fenced_in: Option<Duration>,
 }

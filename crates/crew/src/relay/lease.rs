@@ -46,8 +46,8 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    pub fn has_answered(&self) -> bool {
-        self.heard.is_some()
+    pub fn heard_at(&self) -> Option<Duration> {
+        self.heard.map(|(_, at)| at)
     }
 
     fn grant(&mut self, at_most_until: Duration) -> Option<Down> {

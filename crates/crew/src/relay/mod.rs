@@ -1,15 +1,17 @@
 //! Every decision of a node controller, with no I/O and no clock.
 //!
 //! An [`Input`] and the time go in; [`Action`]s and the next deadline come out. This file passes
-//! orders down and reports up, `tree` builds and repairs the lines below, `halt` ends a launch,
-//! and `lease` keeps a node that is cut off from doing harm. The supervisor holds the root.
+//! orders down and `reports` passes answers up, `tree` builds and repairs the lines below, `halt`
+//! ends a launch, and `lease` keeps a node that is cut off from doing harm. The supervisor holds the
+//! root.
 
 mod halt;
 mod lease;
+mod reports;
 mod tree;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::mem::{self, Discriminant};
+use std::mem::Discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use self::halt::Halt;
 use self::lease::Upward;
 use self::tree::Child;
 pub use self::tree::FAN_OUT;
-use crate::answer::{Answer, Merger};
+use crate::answer::Merger;
 use crate::messages::{Down, Line, Member, Parting, Report, Term, Up};
 use crate::tally::Tally;
 
@@ -288,89 +290,6 @@ impl Relay {
             let order = Arc::new(Order::HoldOutput(!before));
             self.tell_children(&Down::Order(order.clone()), |_, _| true);
             self.tell_agent(order);
-        }
-    }
-
-    fn on_event(&mut self, event: Event) {
-        match (event, &mut self.tally) {
-            (Event::Halted, _) => self.agent = AgentState::Present,
-            (Event::Stack { rank, frames }, _) => self.note_stack(frames, vec![rank]),
-            (event, Some(tally)) => {
-                tally.note(event);
-                self.pass_on_tally();
-            }
-            (_, None) => {}
-        }
-    }
-
-    fn on_agent_gone(&mut self) {
-        self.agent = AgentState::Absent;
-        if self.tally.is_some() && matches!(self.phase, Phase::Working) {
-            self.pass_on(Report::AgentLost(self.node));
-        }
-    }
-
-    fn pass_on_tally(&mut self) {
-        for report in self.tally.as_mut().map(Tally::take_reports).unwrap_or_default() {
-            self.pass_on(report);
-        }
-    }
-
-    fn on_report(&mut self, line: Line, report: Report) {
-        match report {
-            Report::Halted { serial, stacks } => self.on_child_halted(line, serial, stacks),
-            Report::NodeLost { node, why, fenced_in } => {
-                self.forget_member(line, node);
-                self.report_loss(node, why, fenced_in);
-            }
-            report => self.pass_on(report),
-        }
-    }
-
-    fn pass_on(&mut self, report: Report) {
-        match report {
-            _ if self.is_spoilt => {}
-            Report::Answer(answer) => {
-                if let Some(whole) = self.merger.add(answer) {
-                    self.on_whole_answer(whole);
-                }
-            }
-            Report::Processes(changes) => {
-                self.processes.extend(changes);
-                if self.is_root() {
-                    self.flush_processes();
-                }
-            }
-            Report::Event(event) => {
-                let text =
-                    if let Event::Notice(it) = &event { it.cause.clone() } else { String::new() };
-                let is_wish = matches!(event, Event::WantInput { .. });
-                if is_wish || self.bad_news.insert((mem::discriminant(&event), text)) {
-                    self.report(Report::Event(event));
-                }
-            }
-            report => self.report(report),
-        }
-    }
-
-    fn on_whole_answer(&mut self, answer: Answer) {
-        match answer {
-            Answer::Gathered { topic, mut parts } if self.is_root() => {
-                parts.sort_unstable_by_key(|&(node, _)| node);
-                self.on_order(Arc::new(Order::Gathered { topic, parts }));
-            }
-            Answer::Ready => {
-                self.flush_processes();
-                self.report(Report::Answer(answer));
-            }
-            answer => self.report(Report::Answer(answer)),
-        }
-    }
-
-    fn flush_processes(&mut self) {
-        if !self.processes.is_empty() {
-            let changes = mem::take(&mut self.processes);
-            self.report(Report::Processes(changes));
         }
     }
 }

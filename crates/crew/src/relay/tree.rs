@@ -3,7 +3,6 @@
 //! Whoever loses a child calls that child's descendants anew, so no repair involves the root.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use belay_control::NodeId;
 use belay_control::lease::FENCE_MARGIN;
@@ -11,7 +10,7 @@ use belay_control::node::Order;
 
 use super::lease::{Pulse, Upward};
 use super::{Action, Phase, Relay};
-use crate::messages::{Down, Line, Member, Report, Term};
+use crate::messages::{Down, Line, Loss, Member, Report, Term};
 
 /// How many children a controller starts with.
 pub const FAN_OUT: usize = 8;
@@ -77,8 +76,14 @@ impl Relay {
         // A line that was opened in mid-launch has taken over nodes of unknown standing.
         let had_ranks = (is_seated || self.is_spoilt) && !matches!(self.phase, Phase::Idle);
         let fenced_in = (pulse.lease_ends_by + FENCE_MARGIN).saturating_sub(self.now);
-        self.report_loss(members.remove(0).node, why, had_ranks.then_some(fenced_in));
-        if pulse.has_answered() {
+        let silent_for = pulse.heard_at().map(|at| self.now - at);
+        self.report_loss(Loss {
+            node: members.remove(0).node,
+            why,
+            silent_for: silent_for.unwrap_or_default(),
+            fenced_in: had_ranks.then_some(fenced_in),
+        });
+        if silent_for.is_some() {
             self.call(members);
         } else {
             // Neighbours fail together, and calling them one by one would take long.
@@ -86,13 +91,13 @@ impl Relay {
         }
     }
 
-    pub(super) fn report_loss(&mut self, node: NodeId, why: String, fenced_in: Option<Duration>) {
-        self.lost.insert(node);
-        if let Some(wait) = fenced_in {
+    pub(super) fn report_loss(&mut self, loss: Loss) {
+        self.lost.insert(loss.node);
+        if let Some(wait) = loss.fenced_in {
             self.is_spoilt = true;
             self.fenced_at = self.fenced_at.max(self.now + wait);
         }
-        self.report(Report::NodeLost { node, why, fenced_in });
+        self.report(Report::NodeLost(loss));
     }
 
     pub(super) fn forget_member(&mut self, line: Line, node: NodeId) {

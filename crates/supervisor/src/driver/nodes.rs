@@ -1,11 +1,12 @@
 //! The driver's dealings with the tree of node controllers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use belay_control::node::{Event, Launch, Order};
 use belay_control::seating::Seating;
 use belay_control::{Epoch, NodeId, Rank};
-use belay_crew::{Answer, News, Report};
+use belay_crew::{Answer, Loss, News, Report};
 
 use super::Driver;
 use crate::directory::records::RankStatus;
@@ -102,14 +103,14 @@ impl Driver {
                 let is_alone = self.parts.fleet.members().is_empty();
                 let place =
                     if is_alone { String::new() } else { format!(" on {}", self.host(node)) };
-                self.feed(Input::Lost(format!("the agent{place} was lost")));
+                self.feed(Input::Lost(format!("the agent{place} was lost"), Duration::ZERO));
             }
             Report::CutOff(node) => {
                 let cause =
                     format!("{} was cut off for a while, and ended its ranks", self.host(node));
-                self.feed(Input::Lost(cause));
+                self.feed(Input::Lost(cause, Duration::ZERO));
             }
-            Report::NodeLost { node, why, fenced_in } => {
+            Report::NodeLost(Loss { node, why, silent_for, fenced_in }) => {
                 let host = self.host(node);
                 self.parts.fleet.lose(node);
                 self.say(&format!("lost {host}: {why}"));
@@ -119,7 +120,7 @@ impl Driver {
                     watch.lose(host.clone(), self.parts.fleet.members().len() <= 1);
                 }
                 if fenced_in.is_some() || self.ranks.seating.of_node(node).is_some() {
-                    self.feed(Input::Lost(format!("node {host} was lost")));
+                    self.feed(Input::Lost(format!("node {host} was lost"), silent_for));
                 }
             }
         }

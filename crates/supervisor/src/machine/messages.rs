@@ -30,8 +30,8 @@ pub enum Input {
     Event(Event),
     /// No rank is left, and a lost node can no longer change the job's files.
     Halted(Stacks),
-    /// Ranks have been lost with their node or their agent, as this says.
-    Lost(String),
+    /// Ranks have been lost with their node or their agent, as this says, this long ago.
+    Lost(String, Duration),
     Request(Client, Request),
     /// Ctrl-C.
     Interrupt,

@@ -148,7 +148,7 @@ impl Machine {
             Input::Answer(answer) => self.on_answer(answer),
             Input::Event(event) => self.on_event(event),
             Input::Halted(stacks) => self.on_halted(stacks),
-            Input::Lost(cause) => self.on_failure(cause, None),
+            Input::Lost(cause, ago) => self.on_failure(cause, None, ago),
             Input::Request(client, request) => self.on_request(client, request),
             Input::Interrupt => self.on_interrupt(),
             Input::Terminate(signal) => self.terminate(signal, &strikes::signal_name(signal)),

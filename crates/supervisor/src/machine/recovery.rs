@@ -22,10 +22,10 @@ impl Machine {
             Some(signal) => format!("rank {rank} was killed by {}", signal_name(signal)),
             None => format!("rank {rank} was killed"),
         };
-        self.on_failure(cause, signal);
+        self.on_failure(cause, signal, Duration::ZERO);
     }
 
-    pub(super) fn on_failure(&mut self, mut cause: String, signal: Option<i32>) {
+    pub(super) fn on_failure(&mut self, mut cause: String, signal: Option<i32>, ago: Duration) {
         if !self.is_live() {
             return self.stop_lingering();
         }
@@ -33,7 +33,7 @@ impl Machine {
             self.say(format!("{cause} before it could be checkpointed"));
             return self.end(Ending::Signalled(signal));
         }
-        let progress = self.progress();
+        let progress = self.progress().saturating_sub(ago).max(self.launched_at);
         match self.strikes.judge(signal, progress, self.launched_at, self.kept.len() > 1) {
             Verdict::RollBack => {}
             Verdict::FallBack => {
@@ -50,8 +50,10 @@ impl Machine {
         self.counters.restarts += 1;
         self.checkpointing.schedule.note_failure();
         // A failure during a recovery prolongs that recovery.
-        let (at, progress) =
-            self.failure.take().map_or((self.now, progress), |first| (first.at, first.progress));
+        let (at, progress) = self
+            .failure
+            .take()
+            .map_or((self.now.saturating_sub(ago), progress), |first| (first.at, first.progress));
         self.failure = Some(Failure { cause, at, progress, announced: false });
         self.halt(AfterHalt::Relaunch, false);
     }

@@ -179,7 +179,7 @@ fn kills_end_the_job_only_after_many_without_progress() {
 #[test]
 fn max_restarts_bounds_every_kind() {
     let mut story = Story::launched(Some(1));
-    story.feed(Input::Lost("a node was lost".into()));
+    story.feed(Input::Lost("a node was lost".into(), Duration::ZERO));
     assert!(story.halted().is_ok());
     assert_eq!(story.die(SIGKILL), Err(137));
 }
@@ -262,7 +262,7 @@ fn room_is_made_from_the_older_checkpoint_but_never_the_last() {
 #[test]
 fn damage_falls_back_until_nothing_is_left_and_deletes_nothing() {
     let mut story = Story::with_checkpoints(2);
-    story.feed(Input::Lost("a node was lost".into()));
+    story.feed(Input::Lost("a node was lost".into(), Duration::ZERO));
     assert!(story.halted().is_ok());
     for (epoch, outcome) in [(2, Ok(1)), (1, Err(1))] {
         story.event(Event::Unusable { epoch, problem: Problem::new("cut off"), damaged: true });
@@ -343,4 +343,17 @@ fn the_stop_before_a_time_limit_begins_as_early_as_the_measured_cost_demands() {
         story.now.as_secs()
     };
     assert_eq!([stop_begins(1), stop_begins(200)], [3587, 2990]);
+}
+
+#[test]
+fn downtime_counts_from_a_lost_nodes_last_heartbeat() {
+    let mut story = Story::with_checkpoints(1);
+    story.wait(20 * SECOND);
+    story.feed(Input::Lost("a node was lost".into(), 5 * SECOND));
+    story.wait(2 * SECOND);
+    assert_eq!(story.halted(), Ok(1));
+    story.ready();
+    let cause = "a node was lost".into();
+    let recovery = Recovery { cause, epoch: 1, downtime: 7 * SECOND, lost: 15 * SECOND };
+    assert!(story.take().contains(&Action::Recovered(recovery)));
 }

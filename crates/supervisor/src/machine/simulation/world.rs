@@ -7,7 +7,7 @@ use belay_control::lease::LEASE;
 use belay_control::node::{Launch, Order};
 use belay_control::seating::{Seat, Seating};
 use belay_control::{Epoch, NodeId, Problem, Rank};
-use belay_crew::{Down, Member, Report, relay};
+use belay_crew::{Down, Loss, Member, Report, relay};
 
 use super::agent::{Disk, Saved, WORK};
 use super::network::Network;
@@ -208,16 +208,16 @@ impl Session<'_> {
                 self.printed[rank as usize] += 1;
             }
             Report::Processes(_) => {}
-            Report::AgentLost(_) => self.feed(Input::Lost("an agent".into())),
+            Report::AgentLost(_) => self.feed(Input::Lost("an agent".into(), Duration::ZERO)),
             Report::CutOff(_) => {
                 self.world.seen.insert("a node that fenced itself and came back");
-                self.feed(Input::Lost("a node was cut off".into()));
+                self.feed(Input::Lost("a node was cut off".into(), Duration::ZERO));
             }
-            Report::NodeLost { node, fenced_in, .. } => {
+            Report::NodeLost(Loss { node, silent_for, fenced_in, .. }) => {
                 self.living.retain(|&it| it != node);
                 if fenced_in.is_some() || self.seating.of_node(node).is_some() {
                     self.world.seen.insert("a lost node");
-                    self.feed(Input::Lost("a node".into()));
+                    self.feed(Input::Lost("a node".into(), silent_for));
                 } else {
                     self.world.seen.insert("a lost spare");
                 }
