@@ -102,6 +102,25 @@ fn a_full_disk_costs_no_checkpoint() {
     }
 }
 
+/// The job is told that only 16 MiB are free, and has no privilege to override permissions.
+#[test]
+fn a_disk_that_fails_under_a_streamed_image_is_avoided_on_the_next_try() {
+    let script = "mount --bind meminfo /proc/meminfo && exec setpriv --bounding-set=-all \"$@\"";
+    let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"];
+    let (site, mpi) = (Site::new(), need!(Flavor::OpenMpi4));
+    site.write("meminfo", "MemAvailable: 16384 kB\n");
+    if permitted(&site, &wrapper) {
+        let job = launch(&mpi, &site, local(&site)).under(&wrapper).start();
+        job.wait_at("restore");
+        let shelf = entries(local(&site)).remove(0);
+        fs::set_permissions(&shelf, fs::Permissions::from_mode(0o500)).unwrap();
+        job.checkpoint();
+        job.wait_for_output("goes straight to the job directory");
+        fs::set_permissions(&shelf, fs::Permissions::from_mode(0o700)).unwrap();
+        restore_twice(job);
+    }
+}
+
 /// Kills all of the job at once, which leaves its copies on the disk.
 fn cut_power(job: Job) -> Site {
     let (site, agent) = (job.site.clone(), job.agent());

@@ -14,6 +14,9 @@ const VERSION_1: [&str; 4] = [
 ];
 const VERSION_2: [&str; 4] = ["/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file "];
 
+/// Version 1 has a number above this in place of `max`.
+const NO_LIMIT: u64 = 1 << 62;
+
 pub fn available_bytes() -> u64 {
     let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
     let on_node = bytes_field(&read("/proc/meminfo"), "MemAvailable").unwrap_or(0);
@@ -37,7 +40,7 @@ fn room_in_cgroup(mount: &Path, group: &str, [_, limit, usage, cache]: [&str; 4]
     let room = |group: &Path| {
         let read = |name| fs::read_to_string(mount.join(group).join(name)).ok();
         let number = |name| read(name)?.trim().parse::<u64>().ok();
-        let limit = number(limit)?;
+        let limit = number(limit).filter(|&limit| limit < NO_LIMIT)?;
         let cache =
             read("memory.stat")?.lines().find_map(|line| line.strip_prefix(cache)?.parse().ok());
         Some(limit.saturating_sub(number(usage)?.saturating_sub(cache.unwrap_or(0))))

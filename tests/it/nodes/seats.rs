@@ -49,3 +49,17 @@ fn a_node_whose_ranks_have_exited_still_takes_part(mpi: &Mpi) {
     job.open("alone");
     job.finish().success().prints("the answer is 42\n");
 }
+
+#[test]
+fn slurms_variables_describe_the_rank_and_not_the_batch_script() {
+    let Some(cluster) = Cluster::with_slurm(2, &[]) else { return };
+    let site = cluster.site();
+    site.open("restore");
+    let program = site.import(need!(Flavor::OpenMpi5).compile("mpis/sum.c"));
+    let report = "echo $SLURMD_NODENAME $SLURM_NODEID $SLURM_LOCALID > place-$SLURM_PROCID";
+    let script = format!("belay run -- sh -c '{report}; exec \"$0\"' {}", program.display());
+    let flags = ["--wait", "--nodes=2", "--ntasks-per-node=2", "--wrap", &script];
+    site.output(site.command("sbatch").args(flags)).success();
+    let places = [0, 1, 2, 3].map(|rank| site.read(&format!("place-{rank}")));
+    assert_eq!(places, ["n1 0 0\n", "n1 0 1\n", "n2 1 0\n", "n2 1 1\n"]);
+}

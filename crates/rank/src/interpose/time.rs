@@ -18,7 +18,7 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_i
         // SAFETY: the caller's arguments; the time is valid if the call succeeded.
         let result = unsafe {
             let result = next!(clock_gettime: fn(clockid_t, *mut timespec) -> c_int)(clock, time);
-            if let (0, offset @ (..0 | 1..)) = (result, clocks::offset(clock)) {
+            if let (0, offset @ (..=-1 | 1..)) = (result, clocks::offset(clock)) {
                 *time = clocks::timespec_of(clocks::nanoseconds(&*time) + offset);
             }
             result
