@@ -75,6 +75,15 @@ impl Batch {
         });
     }
 
+    /// Until Belay listens for the signals that Slurm sends to steps.
+    #[track_caller]
+    fn wait_for_a_step(&self) {
+        let is_listening = r#"for pid in $(pgrep -f 'belay (sentinel|node --step)$'); do
+            grep -Eq '^SigCgt:.*[4-7c-f]...$' /proc/$pid/status && ! grep -q srun /proc/$pid/comm && echo yes
+        done; true"#;
+        self.wait("a step", || self.cluster.administer("n1", is_listening).contains("yes"));
+    }
+
     fn field(&self, job: &str, format: &str) -> String {
         let listed = self.run("squeue", &["-h", "-t", "all", "-j", job, "-O", format]);
         listed.stdout.trim().to_owned()

@@ -106,8 +106,8 @@ fn a_changed_file_that_is_too_large_to_copy_must_not_be_overwritten() {
         "echo 1 > state; truncate -s 200M state; belay run ./stage a 1; echo the next line";
     let Some(batch) = Batch::submit(1, &[], &[], script) else { return };
     batch.wait_at("a0");
-    batch.checkpoint();
-    batch.run("scontrol", &["requeue", "1"]).success();
+    batch.wait_for_a_step();
+    batch.run("scancel", &["--signal=TERM", "1"]).success();
     batch.wait_for_state("1", "FAILED 1");
     let said = batch.read("out");
     assert!(said.contains("has overwritten") && !said.contains("belay resume"), "{said}");

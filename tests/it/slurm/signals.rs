@@ -8,7 +8,7 @@ const WHOLE: &str = "a 4\na 14\nthe next line\n";
 fn cancel(settings: &[&str], nodes: &str, script: &str) {
     let Some(batch) = Batch::submit(2, settings, &[nodes], script) else { return };
     batch.wait_at("a0");
-    batch.wait("a step", || batch.run("squeue", &["--steps"]).stdout.contains("belay"));
+    batch.wait_for_a_step();
     batch.run("scancel", &["1"]).success();
     batch.wait_for_text("out", "was cancelled; go on with `belay resume belay/1`");
     batch.wait_for_state("1", "CANCELLED 0");

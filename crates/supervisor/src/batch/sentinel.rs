@@ -46,14 +46,17 @@ impl Sentinel {
     }
 }
 
-/// `belay sentinel`: prints a line at each SIGTERM, until its input ends.
+/// `belay sentinel`: ends with its input, or with a line at SIGTERM. Slurm would wait for it.
 pub fn stand_sentinel() -> Result<(), Problem> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])
         .map_err(|error| Problem::new(format!("cannot catch signals: {error}")))?;
+    let handle = signals.handle();
     thread::spawn(move || {
-        let mut terminations = signals.forever().filter(|&signal| signal == SIGTERM);
-        terminations.try_for_each(|_| writeln!(io::stdout(), "{ALARM}"))
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        handle.close();
     });
-    let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    if signals.forever().any(|signal| signal == SIGTERM) {
+        let _ = writeln!(io::stdout(), "{ALARM}");
+    }
     Ok(())
 }
