@@ -19,35 +19,28 @@ use crate::output::{Console, Output, Remains};
 use crate::words::cannot;
 use crate::{remote, signals};
 
-pub struct Session {
+/// What makes this process the job's supervisor.
+pub struct Charge {
     pub directory: JobDirectory,
     pub lock: Lock,
+    pub mail: Mail,
+    pub step: Option<Step>,
+}
+
+pub struct Session {
     pub record: JobRecord,
     pub store: Store,
     pub history: History,
     pub counters: Counters,
     pub notices: Vec<String>,
     pub fleet: Fleet,
-    pub mail: Mail,
-    pub step: Option<Step>,
     pub remains: Remains,
 }
 
 impl Session {
-    pub fn supervise(self) -> Result<u8, Problem> {
-        let Self {
-            directory,
-            lock,
-            record,
-            store,
-            mut history,
-            counters,
-            mut notices,
-            fleet,
-            mail,
-            step,
-            remains,
-        } = self;
+    pub fn supervise(self, charge: Charge) -> Result<u8, Problem> {
+        let Self { record, store, mut history, counters, mut notices, fleet, remains } = self;
+        let Charge { directory, lock, mail, step } = charge;
         let failed_to = |what: &'static str| {
             move |error: io::Error| Problem::new(format!("cannot {what}: {error}"))
         };

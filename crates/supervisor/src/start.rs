@@ -17,7 +17,7 @@ use crate::inspect::recorded_status;
 use crate::machine::{Counters, State};
 use crate::output::Remains;
 use crate::payload::Payload;
-use crate::session::{Session, agent_job};
+use crate::session::{Charge, Session, agent_job};
 use crate::settings::{Options, describe_job, override_settings};
 use crate::signals;
 use crate::words::cannot;
@@ -42,20 +42,8 @@ pub fn run(
     write_record(&directory, &record, Durability::Cached)?;
     let store = Store::create(&directory, record.token)?;
     let (counters, remains) = (Counters::default(), Remains::new());
-    Session {
-        directory,
-        lock,
-        record,
-        store,
-        history,
-        counters,
-        notices,
-        fleet,
-        mail,
-        step,
-        remains,
-    }
-    .supervise()
+    let charge = Charge { directory, lock, mail, step };
+    Session { record, store, history, counters, notices, fleet, remains }.supervise(charge)
 }
 
 pub fn resume(options: &Options, payload: &Payload, step: Option<Step>) -> Result<u8, Problem> {
@@ -129,20 +117,8 @@ fn go_on(
         restarts: status.restarts,
     };
     let history = History::open(&directory)?;
-    Session {
-        directory,
-        lock,
-        record,
-        store,
-        history,
-        counters,
-        notices,
-        fleet,
-        mail,
-        step,
-        remains,
-    }
-    .supervise()
+    let charge = Charge { directory, lock, mail, step };
+    Session { record, store, history, counters, notices, fleet, remains }.supervise(charge)
 }
 
 fn take_charge(directory: &JobDirectory, step: Option<&Step>) -> Result<(Lock, Mail), Problem> {
