@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::thread;
 
 use belay_control::layout;
-use belay_journal::{Change, Outcome, Span, Target};
+use belay_journal::{Change, Journal, Outcome, Places, Span, Target};
 use rustix::fs::{FlockOperation, OFlags, fcntl_lock};
 use rustix::io::Errno;
 
-use crate::job::{DISK, Job, MEMORY};
+use crate::job::{DISK, Job, MEMORY, Process};
 
 #[test]
 fn a_rerun_wrapper_keeps_its_descriptor() {
@@ -198,4 +198,19 @@ fn the_journal_gives_way_to_the_job_at_its_quota() {
     assert_eq!(job.content(&file, Span::Cursor { length: 1 }, write), Ok(1));
     let error = job.journal.roll_back(0).unwrap_err().to_string();
     assert!(error.contains("/out was not journalled: Disk quota exceeded"), "{error}");
+}
+
+#[test]
+fn only_belays_own_part_of_the_local_directory_is_left_alone() {
+    let job = Job::new();
+    let (directory, images) = (job.path("job"), job.path(&layout::local_prefix(7)));
+    let places =
+        Places { job: &directory, working_directory: &job.work, local_images: Some(&images) };
+    let journal = Journal::open(places, 1).unwrap();
+    journal.roll_back(0).unwrap();
+    let process = Process::attach(journal.state(), &job.work, 0);
+    let names = [layout::local_prefix(7) + "n1", "belay-results".into()];
+    names.iter().for_each(|name| process.mkdir(name).unwrap());
+    journal.roll_back(0).unwrap();
+    assert_eq!(names.map(|name| job.path(&name).exists()), [true, false]);
 }
