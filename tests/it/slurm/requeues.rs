@@ -71,14 +71,14 @@ fn steps_side_by_side_in_a_task_of_an_array_each_find_their_own_job() {
 
 #[test]
 fn a_job_that_may_not_be_requeued_says_how_to_go_on() {
-    let script = "echo 1 > state; belay run ./stage a 1; echo the next line";
+    let script = "echo 1 > state; belay run ./stage a 1; echo code $?; belay run ./stage b 0";
     let flags = ["--no-requeue", "--time=10"];
     let Some(batch) = Batch::submit(1, &[], &flags, script) else { return };
     batch.wait_at("a0");
     batch.bring_the_limit_near();
     batch.wait_for_state("1", "FAILED 0");
     assert!(batch.read("out").contains("may not be requeued; go on with `belay resume belay/1`"));
-    assert_eq!(batch.results("out"), "a 4\n");
+    assert_eq!(batch.results("out"), "a 4\ncode 75\n");
 
     batch.site.forbid_fresh_start();
     batch.site.open("a0");
@@ -91,7 +91,7 @@ fn a_job_that_may_not_be_requeued_says_how_to_go_on() {
 
 #[test]
 fn a_job_that_commits_nothing_in_an_allocation_is_not_requeued() {
-    let script = "belay run sh -c 'echo begun; exec sleep 600'; echo the next line";
+    let script = "set -e; belay run sh -c 'echo begun; exec sleep 600'; echo the next line";
     let Some(batch) = Batch::submit(1, &[], &["--time=10"], script) else { return };
     batch.wait_for_text("out", "begun");
     batch.bring_the_limit_near();

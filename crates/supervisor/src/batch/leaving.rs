@@ -1,5 +1,5 @@
 //! The end of an allocation in which a step has not finished: the job is requeued if it should be,
-//! and the script never gets to its next line.
+//! and then the script never gets to its next line.
 
 use std::io::{self, Write};
 use std::thread;
@@ -42,21 +42,31 @@ enum Verdict {
     Requeue(Requeue),
     AlreadyRequeued,
     /// Completes "Slurm job 7 ...".
-    End(&'static str),
+    End(&'static str, Fate),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Fate {
+    Requeued,
+    Ends,
+    /// The step returns its code to the script. Later steps return 75 without running.
+    RunsOn,
 }
 
 fn judge(facts: &Facts, past: Past) -> Verdict {
     match facts.standing {
         Standing::Requeued => Verdict::AlreadyRequeued,
-        Standing::Over => Verdict::End("was cancelled"),
-        _ if past.is_spoilt => Verdict::End("cannot go on"),
-        _ if !facts.may_requeue => Verdict::End("may not be requeued"),
-        _ if !past.has_progressed && !facts.is_preempted => {
-            Verdict::End("is not requeued, since it committed nothing in this allocation")
-        }
+        Standing::Over => Verdict::End("was cancelled", Fate::Ends),
+        _ if past.is_spoilt => Verdict::End("cannot go on", Fate::Ends),
+        _ if !facts.may_requeue => Verdict::End("may not be requeued", Fate::RunsOn),
+        _ if !past.has_progressed && !facts.is_preempted => Verdict::End(
+            "is not requeued, since it committed nothing in this allocation",
+            Fate::RunsOn,
+        ),
         _ if past.has_strayed => Verdict::End(
             "is not requeued, since its script does not come back to the step that it left \
              unfinished, and would start over each time",
+            Fate::RunsOn,
         ),
         Standing::Expired => Verdict::Requeue(Requeue::EvenIfEnded),
         Standing::Running | Standing::Suspended => Verdict::Requeue(Requeue::IfRunning),
@@ -66,10 +76,16 @@ fn judge(facts: &Facts, past: Past) -> Verdict {
 /// `trouble` is why the step could not go on, unless it stopped in good order.
 pub fn leave(step: &Step, trouble: Option<&Problem>) {
     let ledger = &step.ledger;
-    let is_requeued = ledger.is_superseded() || {
+    let fate = if ledger.is_superseded() {
+        Fate::Requeued
+    } else {
         stop_siblings(step);
         settle(step, trouble)
     };
+    if fate == Fate::RunsOn && trouble.is_none() {
+        return;
+    }
+    let is_requeued = fate == Fate::Requeued;
     await_readers();
     step.script.end();
     if step.script.process().is_none() && (is_requeued || ledger.allocation.cancel().is_ok()) {
@@ -85,9 +101,9 @@ fn stop_siblings(step: &Step) {
     wait_until(SIBLING_LIMIT, || ledger.active_steps().is_empty());
 }
 
-/// Whether the job is back in the queue. Until Slurm has said that it is not, the output may be a
-/// later allocation's, so nothing is printed after trouble.
-fn settle(step: &Step, trouble: Option<&Problem>) -> bool {
+/// Until Slurm has said that the job is not back in the queue, the output may be a later
+/// allocation's, so nothing is printed after trouble.
+fn settle(step: &Step, trouble: Option<&Problem>) -> Fate {
     let (ledger, allocation) = (&step.ledger, step.ledger.allocation);
     let progressed = |restarts| ledger.has(Mark::Progress, restarts);
     let is_unfinished = |(_, it): (_, StepRecord)| it.job.is_some() && it.end.is_none();
@@ -120,9 +136,9 @@ fn settle(step: &Step, trouble: Option<&Problem>) -> bool {
     while !ledger.is_superseded() {
         let error = match allocation.facts().map(|facts| judge(&facts, past)) {
             Ok(Verdict::AlreadyRequeued) => break,
-            Ok(Verdict::End(why)) => {
+            Ok(Verdict::End(why, fate)) => {
                 say(&format!("{why}{resume}"));
-                return false;
+                return fate;
             }
             Ok(Verdict::Requeue(when)) => {
                 if !std::mem::replace(&mut is_announced, true) {
@@ -140,12 +156,12 @@ fn settle(step: &Step, trouble: Option<&Problem>) -> bool {
             error => {
                 let why = error.unwrap_or(Error::Unreachable);
                 say(&format!("cannot be requeued: {why}{resume}"));
-                return false;
+                return if matches!(why, Error::Unreachable) { Fate::Ends } else { Fate::RunsOn };
             }
         }
         delay = LONGEST_RETRY_DELAY.min(delay * 2);
     }
-    true
+    Fate::Requeued
 }
 
 fn await_readers() {
@@ -195,7 +211,7 @@ mod tests {
             (running.clone(), Past { is_spoilt: true, ..good }),
             (running.clone(), Past { has_strayed: true, ..good }),
         ] {
-            assert!(matches!(judge(&facts, past), Verdict::End(_)), "{facts:?}");
+            assert!(matches!(judge(&facts, past), Verdict::End(..)), "{facts:?}");
         }
     }
 }
