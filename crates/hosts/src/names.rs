@@ -8,7 +8,7 @@ use crate::MAX_HOSTS;
 const MAX_NAME_BYTES: usize = 253;
 
 /// Splits at the commas that are not inside brackets.
-pub(crate) fn split(list: &str) -> impl Iterator<Item = &str> {
+pub fn split(list: &str) -> impl Iterator<Item = &str> {
     let mut is_inside = false;
     list.split(move |character| {
         is_inside = character == '[' || is_inside && character != ']';

@@ -7,6 +7,8 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use belay_control::cores::Core;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -33,10 +35,11 @@ pub struct Speed {
 
 impl Speed {
     pub fn measure() -> Self {
-        let (cores, threads) = (crate::usable_cores(), crate::physical_cores());
+        let (cores, places) = (crate::usable_cores(), crate::physical_cores());
         let started = Instant::now();
         let mut laps: Vec<_> = thread::scope(|scope| {
-            let runners: Vec<_> = (0..threads).map(|_| scope.spawn(|| run(started))).collect();
+            let runners: Vec<_> =
+                places.iter().map(|core| scope.spawn(|| run(core, started))).collect();
             runners.into_iter().flat_map(|it| it.join().expect("it cannot fail")).collect()
         });
         let got = laps.iter().sum::<Duration>().div_duration_f64(started.elapsed());
@@ -62,7 +65,12 @@ impl Speed {
 }
 
 /// Relaxes a rod's temperatures until the trial ends, and gives each lap's processor time.
-fn run(started: Instant) -> Vec<Duration> {
+fn run(core: &Core, started: Instant) -> Vec<Duration> {
+    // A scheduler may leave two threads on one core for longer than the trial lasts.
+    let mut processors = CpuSet::new();
+    core.iter().for_each(|&processor| processors.set(processor));
+    let _ = sched_setaffinity(None, &processors);
+
     let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let (mut old, mut new) = (vec![1.0_f64; CELLS + 2], vec![1.0; CELLS + 2]);
     let (mut laps, mut last) = (Vec::new(), now());

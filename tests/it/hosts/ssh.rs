@@ -80,4 +80,5 @@ fn a_throttled_host_gets_fewer_ranks() {
     let job = ring(&mpi, &site).flags(["--hosts", "n1,n2"]).start();
     let seats = seats(&job.wait_until("the ranks", |status| status.ranks.len() == 4));
     assert!(seats.ends_with("n2 n2 n2"), "{seats}");
+    job.wait_for_output("placed by speed: n1:");
 }

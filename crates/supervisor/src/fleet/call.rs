@@ -18,6 +18,9 @@ use rustix::process::{Pid, Signal, kill_process_group, setsid};
 use super::wire::{Cue, Decoder, Line, Report, Tag};
 use crate::driver::{Inbox, Message};
 
+/// What Slurm prints for a task that it cannot start. `srun` then goes on waiting for the others.
+pub const NO_PROGRAM: &str = "execve()";
+const AFTER_NO_PROGRAM: Duration = Duration::from_secs(2);
 const MAX_LINE_BYTES: u64 = 4096;
 const LAST_LINES: usize = 3;
 /// How often a silent command is checked for life. Its output need not close when it ends: a
@@ -93,7 +96,7 @@ impl Call {
         &mut self,
         count: usize,
         first: Duration,
-        between: Duration,
+        mut between: Duration,
     ) -> BTreeMap<Tag, Report> {
         let (mut reports, mut deadline) = (BTreeMap::new(), Instant::now() + first);
         let mut has_ended = false;
@@ -107,7 +110,12 @@ impl Call {
                     reports.insert(tag, report);
                     deadline = Instant::now() + between;
                 }
+                Ok(Err(_)) if self.noise.back().is_some_and(|it| it.contains(NO_PROGRAM)) => {}
                 Ok(Err(line)) => {
+                    if line.contains(NO_PROGRAM) {
+                        between = between.min(AFTER_NO_PROGRAM);
+                        deadline = Instant::now() + between;
+                    }
                     self.noise.drain(..(self.noise.len() + 1).saturating_sub(LAST_LINES));
                     self.noise.push_back(line);
                 }

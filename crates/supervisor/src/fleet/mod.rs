@@ -138,6 +138,9 @@ impl Fleet {
             Some(Measures { cores: host.as_ref().ok()?.greeting.cores, speed })
         });
         let sizing = sizing::size(&self.roster, &Vec::from_iter(measures), ranks)?;
+        if speeds.is_some() && sizing.capacities.iter().any(|it| *it != sizing.capacities[0]) {
+            self.notices.push(format!("placed by speed: {}", sizing.describe(&self.roster)));
+        }
 
         muster.calls.iter().for_each(|call| call.serve(&self.audience));
         let mut calls: Vec<_> = muster.calls.drain(..).map(Some).collect();

@@ -58,7 +58,8 @@ pub fn reach(
         if status.code() == Some(UNREACHABLE) || !is_missing {
             return Err(Absence::Silent(Problem::new(format!("unreachable: {words}")).hint(
                 format!(
-                    "check the name, and that `{launcher} HOST true` works without asking anything"
+                    "check the name, and that `{} HOST true` works without asking anything",
+                    rsh.map_or(launcher, |words| words.join(" "))
                 ),
             )));
         }

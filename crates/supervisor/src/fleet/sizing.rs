@@ -1,7 +1,7 @@
 //! How many ranks a job has, and how many each host starts with.
 
 use belay_control::Problem;
-use belay_hosts::{Capacity, Host, MAX_RANKS, MAX_RANKS_ON_HOST, fill, share};
+use belay_hosts::{Capacity, Host, MAX_RANKS, MAX_RANKS_ON_HOST, fill, names, share};
 use belay_measure::speed::Speed;
 
 use super::roster::{Roster, Source};
@@ -17,6 +17,18 @@ pub struct Sizing {
     pub ranks: u32,
     pub capacities: Vec<Capacity>,
     pub shares: Vec<u32>,
+}
+
+impl Sizing {
+    /// The shares, as `--hosts` would give them.
+    pub fn describe(&self, roster: &Roster) -> String {
+        let pairs: Vec<_> = roster.list.hosts.iter().zip(&self.shares).collect();
+        let runs = pairs.chunk_by(|one, next| one.1 == next.1).flat_map(|run| {
+            let folded = names::fold(run.iter().map(|(host, _)| host.name.as_str()));
+            Vec::from_iter(names::split(&folded).map(|hosts| format!("{hosts}:{}", run[0].1)))
+        });
+        Vec::from_iter(runs).join(",")
+    }
 }
 
 /// Whether ranks are placed by speed, for want of counts.

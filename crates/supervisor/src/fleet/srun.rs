@@ -8,7 +8,7 @@ use std::time::Duration;
 use belay_control::Problem;
 use belay_hosts::names;
 
-use super::call::Call;
+use super::call::{Call, NO_PROGRAM};
 use super::muster::{Absence, START_LIMIT_VARIABLE, start_limit};
 use super::rsh::{INSTALL, cannot_run, own_program};
 use super::wire::{Report, Tag};
@@ -18,7 +18,8 @@ const FIRST_LIMIT: Duration = Duration::from_secs(600);
 /// For the rest, after a node has answered.
 const STRAGGLER_LIMIT: Duration = Duration::from_secs(8);
 
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 11] = [
+    "--quiet",
     "--job-name=belay",
     "--ntasks-per-node=1",
     // Other steps of the script may run beside this one, and an earlier one may never complete.
@@ -77,7 +78,7 @@ pub fn reach(nodes: &[&str], is_stale: bool) -> Step {
 }
 
 fn explain(said: &str) -> Absence {
-    if said.contains("execve()") {
+    if said.contains(NO_PROGRAM) {
         let cause = format!("cannot run `belay` at {} ({said})", own_program().display());
         return Absence::Unfit(Problem::new(cause).hint(INSTALL));
     }
