@@ -19,6 +19,19 @@ fn a_login_may_chatter_and_read_its_input() {
 }
 
 #[test]
+fn ranks_get_the_users_umask_and_limits_however_many_hosts_there_are() {
+    let (mpi, site) = (need!(Flavor::Mpich5), Site::new());
+    site.write("login-n1", "umask 022; ulimit -Ss 2048");
+    let wrapper = format!(
+        "echo $(umask) $(ulimit -s) $(ulimit -n); exec {}",
+        mpi.compile("empty.c").display()
+    );
+    let shell = ["sh", "-c", r#"umask 027; ulimit -Ss 4096; ulimit -Sn 100; exec "$@""#, "sh"];
+    let launch = site.run("sh").args(["-c", &wrapper]).hosts("n[1-60]:1").ranks(1);
+    launch.under(&shell).finish().success().prints("0027 4096 100\n");
+}
+
+#[test]
 fn controllers_and_agents_outlive_signals_and_keep_the_secret_off_command_lines() {
     let (mpi, site) = (need!(Flavor::Mpich5), Site::new());
     let job = ring(&mpi, &site).hosts("a:2,b:2").start();

@@ -113,6 +113,7 @@ impl Call {
                 Ok(Err(_)) if self.noise.back().is_some_and(|it| it.contains(NO_PROGRAM)) => {}
                 Ok(Err(line)) => {
                     if line.contains(NO_PROGRAM) {
+                        self.noise.clear();
                         between = between.min(AFTER_NO_PROGRAM);
                         deadline = Instant::now() + between;
                     }

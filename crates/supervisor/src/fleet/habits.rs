@@ -2,6 +2,7 @@
 
 use std::env;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use procfs::process::Process;
 use rustix::fs::Mode;
@@ -12,8 +13,19 @@ use super::wire::Habits;
 const RESOURCES: [Resource; 3] = [Resource::Stack, Resource::Core, Resource::Nofile];
 
 impl Habits {
-    /// Of the variables, only those that controllers and agents read: ranks get the job's own.
+    /// As they were when this was first called. The limit on open files is then raised, because
+    /// each login takes two.
     pub fn own() -> Self {
+        static FIRST: LazyLock<Habits> = LazyLock::new(|| {
+            let (habits, maximum) = (Habits::read(), getrlimit(Resource::Nofile).maximum);
+            let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+            habits
+        });
+        FIRST.clone()
+    }
+
+    /// Of the variables, only those that controllers and agents read: ranks get the job's own.
+    fn read() -> Self {
         let mut variables: Vec<_> = env::vars_os().collect();
         variables.retain(|(name, _)| {
             name.as_bytes().starts_with(b"BELAY_") || name == "LD_LIBRARY_PATH"

@@ -99,8 +99,7 @@ impl Fleet {
             notices: Vec::new(),
             is_recorded: false,
         };
-        if fleet.roster.source == Source::ThisMachine
-            && earlier.is_some_and(|it| matches!(it.source, Source::Slurm | Source::Pbs))
+        if fleet.roster.source == Source::ThisMachine && earlier.is_some_and(|it| it.is_allocated())
         {
             let own = process::host_name();
             fleet.notices.push(format!("this is outside an allocation, so all ranks run on {own}"));

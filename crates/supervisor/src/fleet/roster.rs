@@ -40,7 +40,6 @@ pub struct Roster {
     /// The last hosts.
     pub spares: usize,
     pub rsh: Option<Vec<String>>,
-    #[serde(skip)]
     pub uses_srun: bool,
 }
 
@@ -50,8 +49,7 @@ impl Roster {
         let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let allocated = allocation::read(variable)?;
         let node_file = variable("PBS_NODEFILE").map(PathBuf::from);
-        // A batch system's nodes are someone else's by now.
-        let kept = earlier.filter(|it| matches!(it.source, Source::Flags | Source::Earlier));
+        let kept = earlier.filter(|it| it.source != Source::ThisMachine && !it.is_allocated());
         let (source, mut list) = match (&placing.hosts, &placing.host_file) {
             (Some(text), _) => (Source::Flags, HostList::from_flag(text)?),
             (_, Some(path)) => (Source::Flags, read_file(path)?),
@@ -88,6 +86,11 @@ impl Roster {
             None => kept.and_then(|kept| kept.rsh.clone()),
         };
         Ok(Self { source, list, spares, rsh, uses_srun })
+    }
+
+    /// Whether the hosts are a batch system's, and so someone else's once the allocation has ended.
+    pub fn is_allocated(&self) -> bool {
+        self.uses_srun || matches!(self.source, Source::Slurm | Source::Pbs)
     }
 
     pub fn is_this_machine(&self) -> bool {

@@ -18,8 +18,7 @@ const FIRST_LIMIT: Duration = Duration::from_secs(600);
 /// For the rest, after a node has answered.
 const STRAGGLER_LIMIT: Duration = Duration::from_secs(8);
 
-const FLAGS: [&str; 11] = [
-    "--quiet",
+const FLAGS: [&str; 10] = [
     "--job-name=belay",
     "--ntasks-per-node=1",
     // Other steps of the script may run beside this one, and an earlier one may never complete.
