@@ -173,7 +173,7 @@ impl Planner<'_> {
             let Some(target) = part(mpich, both) else { continue };
             let offered = if names == Names::All { both } else { slice::from_ref(debian) };
             for name in offered {
-                write_once(&directory, name, &forwarder(&target)).map_err(|error| {
+                write_once(&directory.join(name), &forwarder(&target)).map_err(|error| {
                     Problem::new(format!("cannot write to {}: {error}", directory.display()))
                         .hint("make it writable, and check that its disk has room")
                 })?;
@@ -196,16 +196,16 @@ fn part(mpich: &Library, names: &[&str; 2]) -> Option<PathBuf> {
 }
 
 /// Leaves a right file alone, since images of other jobs may refer to it.
-fn write_once(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
-    let path = directory.join(name);
-    if fs::read(&path).is_ok_and(|present| present == contents) {
+pub fn write_once(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    if fs::read(path).is_ok_and(|present| present == contents) {
         return Ok(());
     }
     fs::create_dir_all(directory)?;
     let mut file = tempfile::NamedTempFile::new_in(directory)?;
     file.write_all(contents)?;
-    match file.persist_noclobber(&path) {
-        Err(clash) if fs::read(&path)? != contents => clash.file.persist(&path).map(drop)?,
+    match file.persist_noclobber(path) {
+        Err(clash) if fs::read(path)? != contents => clash.file.persist(path).map(drop)?,
         _ => {}
     }
     Ok(())

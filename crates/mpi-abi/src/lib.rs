@@ -13,7 +13,7 @@ pub mod settings;
 mod surroundings;
 
 pub use installed::installed_mpis;
-pub use launch::{Launch, named_mpi, plan_launch};
+pub use launch::{Launch, named_mpi, plan_launch, write_once};
 pub use library::{Family, Library};
 
 /// Sent by a rank to its PMI-1 server on leaving `MPI_Init`: barriers no longer wait for others.

@@ -63,6 +63,17 @@ fn a_job_outlives_its_logins_and_shuns_a_lesser_processor() {
 }
 
 #[test]
+fn a_substitute_mpi_reaches_hosts_whose_cache_is_their_own() {
+    let (debians, substitute) = (need!(Flavor::Mpich4), need!(Flavor::Mpich5));
+    let Some(cluster) = Cluster::with_ssh(2) else { return };
+    let (site, compiler) = (cluster.site(), substitute.tool("mpicc"));
+    site.open("0");
+    let launch = ring(&debians, &site).flags(["--hosts", "n1:2,n2:2", "--mpi"]);
+    let launch = launch.flags([compiler.ancestors().nth(2).unwrap()]);
+    launch.env("BELAY_CACHE_DIR", "/run/local/cache").finish().success().prints(RING_OF_FOUR);
+}
+
+#[test]
 fn a_throttled_host_gets_fewer_ranks() {
     let mpi = need!(Flavor::Mpich5);
     let Some(cluster) = Cluster::with_ssh(2) else { return };

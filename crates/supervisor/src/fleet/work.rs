@@ -1,14 +1,14 @@
 //! What a node needs before it can run a job's ranks: packed by the supervisor, checked by the node.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use belay_control::Problem;
 use belay_control::node::Job;
-use tempfile::{NamedTempFile, TempPath};
+use belay_mpi_abi::{plan_launch, write_once};
+use tempfile::TempPath;
 
 use super::wire::Work;
 use crate::Payload;
@@ -65,7 +65,7 @@ impl Work {
         let cache = self.job.payload.parent().unwrap_or(Path::new("/"));
         let unpack = || {
             payload.extract_into(cache)?;
-            self.substitutes.iter().try_for_each(|(path, contents)| provide(path, contents))
+            self.substitutes.iter().try_for_each(|(path, contents)| write_once(path, contents))
         };
         unpack().map_err(|error| {
             Problem::new(format!(
@@ -75,7 +75,7 @@ impl Work {
             .hint("set BELAY_CACHE_DIR to a path that you can write to on every host")
         })?;
         let offers = substitutes_directory(&self.job.payload);
-        let check = |_| belay_mpi_abi::plan_launch(command, environment, here, None, &offers);
+        let check = |_| plan_launch(command, environment, here, None, &offers);
         command.first().map(check).transpose().map_err(|problem| {
             problem.hint("every host needs the program and its libraries, at the same paths")
         })?;
@@ -114,16 +114,4 @@ fn find_probe(probe: PathBuf) -> io::Result<()> {
         sender.send((1..PROBE_TRIES).fold(open(), retry))
     });
     outcome.recv_timeout(PROBE_LIMIT).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
-}
-
-/// Leaves a file that is there alone, since images may refer to it.
-fn provide(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let Some(directory) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
-    fs::create_dir_all(directory)?;
-    let mut file = NamedTempFile::new_in(directory)?;
-    file.write_all(contents)?;
-    match file.persist_noclobber(path) {
-        Err(clash) if !path.exists() => Err(clash.error),
-        _ => Ok(()),
-    }
 }
