@@ -140,7 +140,10 @@ impl Node<'_> {
 
     pub fn died(&mut self, rank: Rank, signal: Option<i32>) {
         if self.end(rank) {
-            self.tell(Event::Died { rank, signal });
+            self.tell(match self.services.abort_code(rank) {
+                Some(code) => Event::Aborted { rank, code },
+                None => Event::Died { rank, signal },
+            });
         }
     }
 

@@ -115,6 +115,15 @@ impl Services {
         }
     }
 
+    /// The code with which a rank that has died had aborted the job, even if `on_abort` has yet to
+    /// hear of it. MPICH expects to be killed for an abort, and crashes if that takes a moment.
+    pub fn abort_code(&self, rank: Rank) -> Option<i32> {
+        // It is held for long only while a PMIx server starts.
+        let world = self.incarnation.try_lock().ok()?.as_ref()?.world.clone();
+        let Some(World::Pmi1(world)) = world else { return None };
+        world.abort_code(rank)
+    }
+
     /// Whether this is a rank's socket to our PMIx server.
     pub fn is_pmix_connection(&self, socket: BorrowedFd<'_>) -> bool {
         pmix::Server::is_peer_of(socket)

@@ -4,10 +4,11 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use belay_control::Rank;
 use belay_mpi_abi::PMI1_INITIALISED;
@@ -43,6 +44,9 @@ struct State {
     arrivals: u32,
     barriers_passed: u64,
     closed: bool,
+    /// With the ranks that are not known to be dead.
+    conversations: HashMap<Rank, (Arc<UnixStream>, JoinHandle<io::Result<()>>)>,
+    abort_codes: HashMap<Rank, i32>,
 }
 
 impl World {
@@ -56,12 +60,23 @@ impl World {
     /// Starts a thread that answers `rank` until the returned socket is closed.
     pub fn serve(self: &Arc<Self>, rank: Rank, stage: Stage) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
-        let world = Arc::clone(self);
+        let (world, ours) = (Arc::clone(self), Arc::new(ours));
+        let (socket, mut state) = (Arc::clone(&ours), lock(&self.state));
         // An error means that the rank has gone, which the agent learns by itself.
-        thread::Builder::new()
+        let thread = thread::Builder::new()
             .name(format!("pmi-{rank}"))
-            .spawn(move || world.converse(&ours, rank, stage))?;
+            .spawn(move || world.converse(&ours, rank, stage).and(ours.shutdown(Shutdown::Both)))?;
+        state.conversations.insert(rank, (socket, thread));
         Ok(theirs.into())
+    }
+
+    /// Reads what a dead rank had still said, and gives the code with which it aborted, if it did.
+    pub fn abort_code(&self, rank: Rank) -> Option<i32> {
+        let (socket, thread) = lock(&self.state).conversations.remove(&rank)?;
+        self.barrier_passed.notify_all();
+        let _ = socket.shutdown(Shutdown::Both);
+        let _ = thread.join();
+        lock(&self.state).abort_codes.remove(&rank)
     }
 
     /// Releases the threads of ranks that died in a barrier, and disregards what they left unread.
@@ -126,14 +141,15 @@ impl World {
             }
             "barrier_in" => {
                 if stage == Stage::Starting {
-                    self.barrier()?;
+                    self.barrier(rank)?;
                 }
                 "barrier_out rc=0".to_owned()
             }
             "finalize" => "finalize_ack rc=0".to_owned(),
             "abort" => {
-                let code = field("exitcode").and_then(|code| code.parse().ok());
-                (self.on_abort)(rank, code.unwrap_or(1));
+                let code = field("exitcode").and_then(|code| code.parse().ok()).unwrap_or(1);
+                lock(&self.state).abort_codes.insert(rank, code);
+                (self.on_abort)(rank, code);
                 return None;
             }
             "publish_name" => unsupported("publish_result"),
@@ -144,7 +160,7 @@ impl World {
     }
 
     /// `None` if the world was closed first.
-    fn barrier(self: &Arc<Self>) -> Option<()> {
+    fn barrier(self: &Arc<Self>, rank: Rank) -> Option<()> {
         let mut state = lock(&self.state);
         let passed = state.barriers_passed;
         state.arrivals = (state.arrivals + 1) % self.membership.local_ranks;
@@ -154,7 +170,11 @@ impl World {
             let world = Arc::clone(self);
             (self.membership.exchange)(news.into(), Box::new(move |parts| world.pass(&parts)));
         }
-        let waiting = |state: &mut State| state.barriers_passed == passed && !state.closed;
+        let waiting = |state: &mut State| {
+            state.barriers_passed == passed
+                && !state.closed
+                && state.conversations.contains_key(&rank)
+        };
         (!self.barrier_passed.wait_while(lock(&self.state), waiting).ok()?.closed).then_some(())
     }
 

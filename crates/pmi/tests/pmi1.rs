@@ -123,3 +123,14 @@ fn ranks_on_different_mpis_are_refused() {
     let problem = services.connect(1, 0, &Launcher::Pmix { library: "libpmix.so".into() }).err();
     assert!(problem.unwrap().cause.contains("different MPI libraries"));
 }
+
+#[test]
+fn a_death_just_after_an_abort_is_an_abort() {
+    for _ in 0..100 {
+        let (services, _aborts) = two_ranks();
+        let [mut waiting, mut aborting] = [0, 1].map(|rank| Client::join(&services, rank));
+        waiting.send("cmd=barrier_in");
+        aborting.send("cmd=abort exitcode=7");
+        assert_eq!([1, 0].map(|rank| services.abort_code(rank)), [Some(7), None]);
+    }
+}
