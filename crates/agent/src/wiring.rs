@@ -67,14 +67,20 @@ impl Node<'_> {
 
     fn open_switchboard(&mut self, wiring: &Wiring, seating: &Seating) -> io::Result<Switchboard> {
         let (memory, neighbours) = (wiring.shared_memory.clone(), wiring.neighbours.clone());
-        let (ranks, mailbox) = (self.job.ranks, self.mailbox.clone());
+        let (ranks, mailbox, launch) = (self.job.ranks, self.mailbox.clone(), self.launches);
         let charter = Charter {
             secret: self.job.secret,
             seating: seating.clone(),
             closed_in: Box::new(move |rank| {
                 belay_fabric::closed_in(&*memory, ranks, neighbours.binary_search(&rank).ok()?)
             }),
-            warn: Box::new(move |problem| mailbox.post(|node| node.tell(Event::Notice(problem)))),
+            tell: Box::new(move |event| {
+                mailbox.post(move |node| {
+                    if node.launches == launch && node.incarnation.is_some() {
+                        node.tell(event);
+                    }
+                });
+            }),
         };
         let reach = Reach::among(seating.seats.iter().map(|seat| &*seat.host));
         let switchboard = Switchboard::open(charter, &wiring.neighbours, reach)?;

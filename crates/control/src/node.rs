@@ -184,6 +184,11 @@ pub enum Event {
         rank: Rank,
         code: i32,
     },
+    /// The first node's ranks have long been unable to call the second's, for the network's sake.
+    Unreachable {
+        nodes: [NodeId; 2],
+        problem: Problem,
+    },
     /// The job cannot go on, or not under protection.
     Fatal(Problem),
     /// Something that the user should know.

@@ -33,6 +33,20 @@ fn a_node_that_is_cut_off_has_ended_its_ranks_before_they_are_replaced() {
     assert_clean(&cluster, "n2");
 }
 
+#[test]
+fn of_two_nodes_that_cannot_reach_each_other_one_is_left() {
+    let Some(cluster) = Cluster::with_ssh(2) else { return };
+    cluster.administer("n1", "ip route add unreachable $(getent hosts n2 | cut -d' ' -f1)");
+    let launch = cluster.site().run(need!(Flavor::Mpich5).compile("ring.c")).args(["100", "2"]);
+    let job = launch.ranks(2).flags(["--hosts", "n1:1,n2:1"]).start();
+    job.wait_for_output("cannot reach");
+    job.open("0");
+    job.wait_at("1");
+    let hosts = hosts(&job);
+    assert_eq!(hosts[0], hosts[1]);
+    finish_ring(job, 1);
+}
+
 /// With sixteen nodes, each odd one is the parent of the next.
 #[test]
 fn sixty_four_ranks_on_sixteen_nodes_survive_the_loss_of_a_parent_and_of_a_leaf() {

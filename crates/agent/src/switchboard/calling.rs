@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
+use std::io::ErrorKind;
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use belay_control::line::{Answer, Dial, Edition, MESSAGE_BYTES};
+use belay_control::node::Event;
 use belay_control::{NodeId, Problem, Rank, limits, packet, stream};
-use belay_net::{Address, INTERFACES_VARIABLE, Patience};
+use belay_net::{Address, DialError, INTERFACES_VARIABLE, Patience};
 
 use super::{Call, Exchange, Outcome};
 
@@ -17,6 +19,8 @@ const PATIENCE: Patience =
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// By now a node that is lost has been noticed, and the incarnation ended.
 const WARNING_DELAY: Duration = Duration::from_secs(20);
+/// In a row. Time alone proves nothing, since the job may have been suspended.
+const MAX_NETWORK_FAULTS: u32 = 5;
 
 impl Exchange {
     pub(super) fn serve(&self, rank: Rank, doors: &BTreeMap<NodeId, Address>) {
@@ -26,7 +30,7 @@ impl Exchange {
         {
             let Some(seat) = self.charter.seating.of_rank(peer) else { continue };
             let Some(door) = doors.get(&seat.node) else { continue };
-            let (mut edition, started) = (after, Instant::now());
+            let (mut edition, started, mut network_faults) = (after, Instant::now(), 0);
             let is_wanted = || {
                 let latest = line.editions().get(&peer).copied().unwrap_or(0);
                 latest <= after && !line.has_hung_up() && !self.is_over.load(Ordering::Relaxed)
@@ -37,10 +41,20 @@ impl Exchange {
                 let Err(error) = self.call(door, Call { from: rank, to: peer, edition }) else {
                     break;
                 };
-                if started.elapsed() > WARNING_DELAY
-                    && !self.has_warned.swap(true, Ordering::Relaxed)
-                {
-                    (self.charter.warn)(unreachable(rank, peer, &seat.host, &*error));
+                network_faults = if is_network_fault(&*error) { network_faults + 1 } else { 0 };
+                if started.elapsed() > WARNING_DELAY {
+                    let problem = unreachable(rank, peer, &seat.host, &*error);
+                    if network_faults >= MAX_NETWORK_FAULTS
+                        && let Some(own) = self.charter.seating.of_rank(rank)
+                    {
+                        let nodes = [own.node, seat.node];
+                        (self.charter.tell)(Event::Unreachable { nodes, problem });
+                        network_faults = 0;
+                    } else if !is_network_fault(&*error)
+                        && !self.has_warned.swap(true, Ordering::Relaxed)
+                    {
+                        (self.charter.tell)(Event::Notice(problem));
+                    }
                 }
                 thread::sleep(RETRY_PAUSE);
             }
@@ -68,8 +82,26 @@ fn next_edition(after: Edition, is_lower: bool) -> Edition {
     after + 1 + Edition::from(after.is_multiple_of(2) != is_lower)
 }
 
+/// As opposed to an agent that is busy, or short of descriptors.
+fn is_network_fault(error: &(dyn Error + 'static)) -> bool {
+    match error.downcast_ref() {
+        Some(DialError::Closed(_)) => true,
+        Some(DialError::Unreachable { last, .. }) => matches!(
+            last.kind(),
+            ErrorKind::TimedOut
+                | ErrorKind::HostUnreachable
+                | ErrorKind::NetworkUnreachable
+                | ErrorKind::ConnectionRefused
+                // From routes of the types `prohibit` and `blackhole`.
+                | ErrorKind::PermissionDenied
+                | ErrorKind::InvalidInput
+        ),
+        None => false,
+    }
+}
+
 fn unreachable(rank: Rank, peer: Rank, host: &str, error: &(dyn Error + 'static)) -> Problem {
-    let cause = format!("rank {rank} is still waiting to reach rank {peer} on {host}: {error}");
+    let cause = format!("rank {rank} cannot reach rank {peer} on {host}: {error}");
     Problem::new(cause).hint(limits::remedy(error).map_or_else(
         || format!("allow TCP between the nodes, or name their network in {INTERFACES_VARIABLE}"),
         Into::into,

@@ -15,9 +15,9 @@ use std::thread;
 use std::time::Duration;
 
 use belay_control::line::{Answer, Edition, MESSAGE_BYTES};
-use belay_control::node::Secret;
+use belay_control::node::{Event, Secret};
 use belay_control::seating::Seating;
-use belay_control::{Epoch, NodeId, Problem, Rank, packet, stream};
+use belay_control::{Epoch, NodeId, Rank, packet, stream};
 use belay_net::{Address, Door, Reach};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
@@ -32,7 +32,7 @@ pub struct Charter {
     pub seating: Seating,
     /// The epoch in which one of the node's ranks closed its last endpoint, if it has.
     pub closed_in: Box<dyn Fn(Rank) -> Option<Epoch> + Send + Sync>,
-    pub warn: Box<dyn Fn(Problem) + Send + Sync>,
+    pub tell: Box<dyn Fn(Event) + Send + Sync>,
 }
 
 pub struct Switchboard {

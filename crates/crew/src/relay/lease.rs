@@ -15,6 +15,8 @@ use crate::messages::{Down, Line, Parting, Report, Up};
 /// A node whose kernel answers is only busy, until its controller has missed this many heartbeats.
 /// They are counted rather than timed, since a suspended job sends none.
 const MAX_UNANSWERED: u32 = 60;
+/// A parent that was held up sends the overdue ones all at once, and those count as one.
+const LEAST_HEARTBEAT_GAP: Duration = Duration::from_millis(500);
 /// How long a controller with no parent waits for a new one.
 const ABANDONED_AFTER: Duration = Duration::from_secs(12);
 /// The same for its first, which calls once every host has started.
@@ -42,6 +44,7 @@ pub struct Pulse {
     /// The child's last stamp, and when it arrived.
     heard: Option<(Duration, Duration)>,
     unanswered: u32,
+    next_counts_at: Duration,
     pub lease_ends_by: Duration,
 }
 
@@ -50,8 +53,15 @@ impl Pulse {
         self.heard.map(|(_, at)| at)
     }
 
+    fn is_wedged_at(&mut self, now: Duration) -> bool {
+        if self.next_counts_at <= now {
+            self.unanswered += 1;
+            self.next_counts_at = now + LEAST_HEARTBEAT_GAP;
+        }
+        self.unanswered > MAX_UNANSWERED
+    }
+
     fn grant(&mut self, at_most_until: Duration) -> Option<Down> {
-        self.unanswered += 1;
         let (stamp, heard_at) = self.heard?;
         let lease = LEASE.min(at_most_until.saturating_sub(heard_at));
         self.lease_ends_by = self.lease_ends_by.max(heard_at + lease);
@@ -76,7 +86,7 @@ impl Relay {
         let mut wedged = Vec::new();
         for (&line, Child { pulse, .. }) in &mut self.children {
             self.actions.extend(pulse.grant(self.lease_until).map(|it| Action::Down(line, it)));
-            wedged.extend((pulse.unanswered > MAX_UNANSWERED).then_some(line));
+            wedged.extend(pulse.is_wedged_at(self.now).then_some(line));
         }
         for line in wedged {
             self.lose(line, format!("its controller has missed {MAX_UNANSWERED} heartbeats"));

@@ -3,6 +3,7 @@
 mod ending;
 mod inbox;
 mod nodes;
+mod rifts;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use jiff::Timestamp;
 
 pub use self::inbox::{Inbox, Mail, Message};
 use self::nodes::Ranks;
+use self::rifts::Rifts;
 use crate::batch::{Step, Watch};
 use crate::directory::history::{CheckpointEntry, Entry, History, RecoveryEntry};
 use crate::directory::lock::Lock;
@@ -60,6 +62,7 @@ pub struct Driver {
     crew: Crew,
     output_held: bool,
     ranks: Ranks,
+    rifts: Rifts,
     callers: HashMap<Client, Caller>,
     last_client: Client,
     /// Sent once the status file says the same.
@@ -83,6 +86,7 @@ impl Driver {
             crew,
             output_held: false,
             ranks: Ranks::default(),
+            rifts: Rifts::default(),
             callers: HashMap::new(),
             last_client: 0,
             answers: Vec::new(),
@@ -219,7 +223,11 @@ impl Driver {
                 }
                 Action::Order(order) => self.crew.order(order),
                 Action::KillAgents => self.crew.kill_halting_agents(),
-                Action::Leave(client, host) => self.leave(client, &host),
+                Action::Leave(client, host) => {
+                    if let Err(problem) = self.leave(&host) {
+                        self.reply(client, Err(problem));
+                    }
+                }
                 Action::Drained(epoch) => {
                     self.parts.history.log(&format!("checkpoint {epoch} is in the job directory"));
                 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use belay_control::node::{Event, Launch, Order};
 use belay_control::seating::Seating;
-use belay_control::{Epoch, NodeId, Rank};
+use belay_control::{Epoch, NodeId, Problem, Rank};
 use belay_crew::{Answer, Loss, News, Report};
 
 use super::Driver;
 use crate::directory::records::RankStatus;
-use crate::machine::{Client, Input, Stacks};
+use crate::machine::{Input, Stacks};
 
 /// What is known of the ranks in the latest launch.
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub struct Ranks {
     pids: BTreeMap<Rank, i32>,
     /// For each rank, the epoch at whose snapshot its output was last marked.
     marked: Vec<Epoch>,
+    /// Two nodes that could not reach each other, and how that showed.
+    rift: Option<([NodeId; 2], Problem)>,
 }
 
 impl Ranks {
@@ -38,7 +40,7 @@ impl Ranks {
 
 impl Driver {
     pub(super) fn launch(&mut self, incarnation: u32, from: Epoch, exited: Vec<Rank>) {
-        let (seating, notices) = match self.parts.fleet.seat(from) {
+        let (seating, notices) = match self.close_rift().and_then(|()| self.parts.fleet.seat(from)) {
             Ok(outcome) => outcome,
             Err(problem) => return self.fail(problem),
         };
@@ -49,19 +51,27 @@ impl Driver {
         self.parts.output.rewind(self.parts.store.output_at(from));
         self.parts.spool.want(None);
         let marked = vec![0; seating.rank_count() as usize];
-        self.ranks = Ranks { seating: seating.clone(), pids: BTreeMap::new(), marked };
+        self.ranks = Ranks { seating: seating.clone(), marked, ..Ranks::default() };
         self.crew.order(Order::Launch(Launch { incarnation, from, exited, seating }));
     }
 
-    pub(super) fn leave(&mut self, client: Client, host: &str) {
-        match self.parts.fleet.can_leave(host) {
-            Ok(nodes) => {
-                self.say(&format!("leaving {host}"));
-                self.parts.fleet.leave(&nodes);
-                nodes.into_iter().for_each(|node| self.crew.release(node));
-            }
-            Err(problem) => self.reply(client, Err(problem)),
+    /// Only between a halt and a launch.
+    pub(super) fn leave(&mut self, host: &str) -> Result<(), Problem> {
+        let nodes = self.parts.fleet.can_leave(host)?;
+        self.say(&format!("leaving {host}"));
+        self.parts.fleet.leave(&nodes);
+        nodes.into_iter().for_each(|node| self.crew.release(node));
+        Ok(())
+    }
+
+    /// Leaves one of two nodes that cannot reach each other, unless one has gone meanwhile.
+    fn close_rift(&mut self) -> Result<(), Problem> {
+        let Some((nodes, problem)) = self.ranks.rift.take() else { return Ok(()) };
+        let members = self.parts.fleet.members();
+        if !nodes.iter().all(|&node| members.iter().any(|member| member.node == node)) {
+            return Ok(());
         }
+        self.rifts.blame(nodes).and_then(|node| self.leave(&self.host(node)).ok()).ok_or(problem)
     }
 
     pub(super) fn on_news(&mut self, news: News) {
@@ -98,6 +108,12 @@ impl Driver {
                 self.feed(Input::Halted(Stacks(stacks)));
             }
             Report::Event(Event::WantInput { offset }) => self.parts.spool.want(Some(offset)),
+            Report::Event(Event::Unreachable { nodes, problem }) => {
+                self.say(&problem.to_string());
+                self.ranks.rift = Some((nodes, problem));
+                let [caller, called] = nodes.map(|node| self.host(node));
+                self.feed(Input::Lost(format!("{caller} cannot reach {called}"), Duration::ZERO));
+            }
             Report::Event(event) => self.feed(Input::Event(event)),
             Report::AgentLost(node) => {
                 let is_alone = self.parts.fleet.members().is_empty();

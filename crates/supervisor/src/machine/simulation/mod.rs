@@ -9,7 +9,8 @@ mod world;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use belay_crew::relay::FAN_OUT;
+use belay_crew::relay::{self, FAN_OUT, Relay};
+use belay_crew::{Member, Report, Up};
 use belay_net::{Address, Door, Reach};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
@@ -124,4 +125,16 @@ fn messages_at_the_supervisor_depend_on_its_fan_out_alone() {
         assert_eq!(commit, 4 * FAN_OUT);
         assert!(recovery <= 6 * FAN_OUT, "{recovery} messages");
     }
+}
+
+#[test]
+fn heartbeats_that_a_held_up_supervisor_sends_at_once_lose_no_node() {
+    let nodes_lost = |gap: Duration| {
+        let member = Member { node: 0, host: String::new(), address: address() };
+        let mut root = Relay::root(Duration::ZERO, vec![member]);
+        (0..100).for_each(|beat| root.handle(gap * beat, relay::Input::Tenure(Duration::ZERO)));
+        let is_loss = |it: &_| matches!(it, relay::Action::Up(Up::Report(Report::NodeLost(_))));
+        std::iter::from_fn(|| root.next_action()).filter(is_loss).count()
+    };
+    assert_eq!([Duration::from_millis(1), Duration::from_secs(1)].map(nodes_lost), [0, 1]);
 }
