@@ -18,6 +18,9 @@ use crate::assumptions::{CommonClaim, check_assumptions, check_common_claims, co
 use crate::cannot;
 use crate::node::{Incarnation, Node};
 
+const REGROUP_HINT: &str = "run `belay resume` with the ranks grouped on nodes as before; to survive \
+    a lost node, add `--spares 1`, or give each rank files of its own";
+
 /// What a node says at the cut: its claims, or why the epoch fails and whether that may pass.
 type Verdict = Result<Vec<CommonClaim>, (Problem, bool)>;
 
@@ -123,6 +126,9 @@ impl Node<'_> {
             Ok(common_claims(&ranks, |path| !has_peers || journal.is_local(path)))
         };
         self.work(begin, move |node, verdict| {
+            if verdict.is_err() {
+                node.guard_sealed_files();
+            }
             node.share("files cut".into(), verdict, move |node, all| node.finish_cut(epoch, all));
         });
     }
@@ -147,6 +153,15 @@ impl Node<'_> {
                 Err(error) => fail(node, (cannot_save(error), false)),
             },
         );
+    }
+
+    /// Ends the job if regrouping its ranks has turned out to matter.
+    pub fn guard_sealed_files(&self) {
+        if self.recovery.is_none()
+            && let Err(error) = self.journal.check_sealed_files()
+        {
+            self.tell(Event::Fatal(Problem::new(error.to_string()).hint(REGROUP_HINT)));
+        }
     }
 
     pub fn forget_files(&mut self, before: Epoch) {
@@ -176,10 +191,7 @@ fn cannot_save(error: Error) -> Problem {
 
 fn cannot_roll_back(error: Error) -> Problem {
     let hint = match error {
-        Error::Collision { .. } | Error::Parted { .. } => {
-            "run `belay resume` with the ranks grouped on nodes as before; to survive a lost node, \
-             add `--spares 1`, or give each rank files of its own"
-        }
+        Error::Collision { .. } | Error::Parted { .. } => REGROUP_HINT,
         Error::LeftBehind { .. } => "run `belay resume` on the nodes that the job last ran on",
         _ => return cannot("roll the files back")(error),
     };

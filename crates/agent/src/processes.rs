@@ -150,6 +150,7 @@ impl Node<'_> {
     pub fn aborted(&mut self, rank: Rank, code: i32) {
         self.notice_deaths();
         if self.end(rank) {
+            self.guard_sealed_files();
             self.tell(Event::Aborted { rank, code });
         }
     }
@@ -181,6 +182,7 @@ impl Node<'_> {
         } else if let Some(output) = self.slots[&rank].muted.clone() {
             self.ended_unrestored(rank, code, &output);
         } else {
+            self.guard_sealed_files();
             self.tell(Event::Exited { rank, code, mpi });
         }
     }

@@ -38,6 +38,11 @@ pub enum Error {
         ranks[0], ranks[1], path.display()
     )]
     Parted { path: PathBuf, ranks: [Rank; 2] },
+    #[error(
+        "the job has changed the node-local file {}, but the ranks that shared it have been regrouped",
+        path.display()
+    )]
+    Sealed { path: PathBuf },
     #[error("rank {rank} may need node-local files that it wrote while the journal had no room")]
     LeftBehind { rank: Rank },
     #[error("{} is locked by a process of the job that makes no progress", path.display())]

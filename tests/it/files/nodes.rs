@@ -52,8 +52,8 @@ fn a_crash_and_a_partition_leave_no_trace() {
     assert_as_undisturbed(&site, run);
 }
 
-on_each_mpi!(local_files_survive_a_wipe_and_never_merge);
-fn local_files_survive_a_wipe_and_never_merge(mpi: &Mpi) {
+on_each_mpi!(local_files_survive_a_wipe_and_unequal_ones_never_merge);
+fn local_files_survive_a_wipe_and_unequal_ones_never_merge(mpi: &Mpi) {
     let program = mpi.compile("files/nodes.c");
     let Some(cluster) = Cluster::with_ssh(3) else { return };
     let site = cluster.site();
@@ -71,4 +71,29 @@ fn local_files_survive_a_wipe_and_never_merge(mpi: &Mpi) {
     open_all_gates(&site);
     site.resume(&["--hosts", "n3:1,n1:1,n2:1"]).finish().success();
     assert_as_undisturbed(&site, run);
+}
+
+#[test]
+fn equal_local_files_merge_and_part_for_as_long_as_they_do_not_change() {
+    let program = need!(Flavor::Mpich5).compile("ring.c");
+    let Some(cluster) = Cluster::with_ssh(2) else { return };
+    let site = cluster.site();
+    let script = "mkdir -p $1/work; echo table >$1/work/input; $0 100 2; \
+        test $(cat $1/work/input) = table || exit 3; \
+        if test -e change$BELAY_RANK; then echo more >>$1/work/input; rm $1/work/input; fi";
+    let launch =
+        site.run("sh").args(["-c", script, site.import(&program).to_str().unwrap(), LOCAL_DISK]);
+    let job = launch.ranks(3).flags(["--hosts", "n1:2,n2:1"]).start();
+    job.wait_at("0");
+    job.stop().code(75);
+
+    // Ranks 0 and 1 are parted, and ranks 1 and 2 meet.
+    let job = site.resume(&["--hosts", "n1:1,n2:2"]);
+    job.wait_running();
+    job.checkpoint();
+    fs::write(site.path("change2"), "").unwrap();
+    ["0", "1"].iter().for_each(|gate| site.open(gate));
+    job.finish().code(1).says(&format!("has changed the node-local file {LOCAL_DISK}/work/input"));
+
+    site.resume(&["--hosts", "n1:2,n2:1"]).finish().success();
 }

@@ -42,6 +42,8 @@ pub struct Item {
     pub target: OsString,
     /// An earlier item that is another name for the same file.
     pub twin: Option<OsString>,
+    /// If the file is [sealed](super::sealed): the ranks of each node that had it as its own.
+    pub homes: BTreeSet<BTreeSet<Rank>>,
 }
 
 impl Item {

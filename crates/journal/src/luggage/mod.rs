@@ -5,6 +5,7 @@
 
 mod inventory;
 mod pack;
+mod sealed;
 mod unpack;
 
 use std::fs;

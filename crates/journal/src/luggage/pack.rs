@@ -99,6 +99,7 @@ impl Core {
     /// The node's processes are paused. A file that has not changed shares its last copy.
     pub fn pack(&self, epoch: Epoch) -> Result<Packed> {
         let Some(store) = self.books().local.clone() else { return Ok(Packed::default()) };
+        self.check_sealed_files()?;
         let (mut packed, ranks) = {
             let books = self.books();
             (books.packed.clone(), books.ranks.clone())

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use belay_control::{Epoch, Rank};
@@ -18,6 +19,7 @@ use crate::error::{At, Error, Result};
 use crate::facts::Facts;
 use crate::journal::{Core, make_directory};
 use crate::locality::Scope;
+use crate::rollback::Station;
 use crate::sighting::Witnesses;
 use crate::undo::{Custody, Kept, set_attributes};
 
@@ -30,13 +32,15 @@ struct Wanted {
     rank: Rank,
     /// It was only a copy there, for ranks that might read what another had written.
     is_guest: bool,
+    /// The ranks of the node that it was on.
+    neighbours: Rc<BTreeSet<Rank>>,
 }
 
 impl Core {
-    pub fn unpack(&self, epoch: Epoch, ranks: &BTreeSet<Rank>) -> Result<Vec<Kept>> {
+    pub fn unpack(&self, epoch: Epoch, station: &Station) -> Result<Vec<Kept>> {
         let host = self.shared.host.load(SeqCst);
         let mut packed = Packed::default();
-        let wanted = self.wanted(epoch, ranks, &mut packed.gap_on)?;
+        let wanted = self.wanted(epoch, station, &mut packed.gap_on)?;
         let read = |path: PathBuf| Inventory::read(&path).ok().flatten().unwrap_or_default();
         let (last, mut arrivals) = (read(self.last_inventory(host)), read(self.arrivals(host)));
         if wanted.is_empty() && last.items.is_empty() && arrivals.items.is_empty() {
@@ -102,13 +106,14 @@ impl Core {
     fn wanted(
         &self,
         epoch: Epoch,
-        ranks: &BTreeSet<Rank>,
+        Station { ranks, written, .. }: &Station,
         gap: &mut Option<u64>,
     ) -> Result<BTreeMap<PathBuf, Wanted>> {
         let (mut wanted, mut served) = (BTreeMap::new(), BTreeSet::new());
         if !self.luggage(epoch).exists() {
             return Ok(wanted);
         }
+        let open: BTreeSet<_> = written.iter().map(|(_, path)| path.as_path()).collect();
         for &rank in ranks {
             let directory = self.luggage_of(epoch, rank);
             if served.contains(&rank) || !directory.is_symlink() {
@@ -121,43 +126,68 @@ impl Core {
                 return Err(Error::LeftBehind { rank });
             }
             *gap = gap.or(gap_on);
+            let neighbours = Rc::new(neighbours);
             for (index, item) in items.into_iter().enumerate() {
                 let writers = item.writers.intersection(&neighbours);
                 let (here, away): (Vec<Rank>, Vec<Rank>) =
                     writers.partition(|it| ranks.contains(it));
-                if let (true, [here, ..], [away, ..]) = (item.facts().is_file(), &*here, &*away) {
-                    return Err(Error::Parted { path: item.path.into(), ranks: [*here, *away] });
-                }
                 let (copy, is_guest) =
                     (directory.join(index.to_string()), here.is_empty() && away.is_empty());
                 let rank = here.first().copied().unwrap_or(rank);
-                let new = Wanted { item, copy, host, rank, is_guest };
+                let is_open = open.contains(item.path());
+                let neighbours = neighbours.clone();
+                let mut new = Wanted { item, copy, host, rank, is_guest, neighbours };
+                if let (true, [here, ..], [away, ..]) = (new.item.facts().is_file(), &*here, &*away)
+                {
+                    if is_open {
+                        let path = new.item.path.into();
+                        return Err(Error::Parted { path, ranks: [*here, *away] });
+                    }
+                    new.seal();
+                }
                 match wanted.entry(new.item.path().to_owned()) {
                     Entry::Vacant(free) => _ = free.insert(new),
-                    Entry::Occupied(mut taken) => taken.get_mut().merge(new)?,
+                    Entry::Occupied(mut taken) => taken.get_mut().merge(new, is_open)?,
                 }
             }
-            served.extend(neighbours);
+            served.extend(neighbours.iter().copied());
+        }
+        for Wanted { item, .. } in wanted.values_mut().filter(|it| it.item.homes.contains(ranks)) {
+            item.homes.clear();
+            item.writers.retain(|rank| ranks.contains(rank));
         }
         Ok(wanted)
     }
 }
 
 impl Wanted {
-    /// Two nodes had something of this name. Files that are alike today need not stay so.
-    fn merge(&mut self, other: Self) -> Result<()> {
+    fn seal(&mut self) {
+        if self.item.homes.is_empty() {
+            self.item.homes.insert((*self.neighbours).clone());
+        }
+    }
+
+    /// Two nodes had something of this name. `is_open` if a rank has it open for writing.
+    fn merge(&mut self, mut other: Self, is_open: bool) -> Result<()> {
         let (own, theirs) = (&self.item, &other.item);
         let is_copy =
             (self.is_guest || other.is_guest) && !own.writers.is_disjoint(&theirs.writers);
-        let is_alike = !own.facts().is_file()
-            && own.facts().kind() == theirs.facts().kind()
-            && own.target == theirs.target;
+        let is_file = own.facts().is_file();
+        let is_alike = own.facts().kind() == theirs.facts().kind()
+            && own.target == theirs.target
+            && (!is_file || (!is_open && own.checksum == theirs.checksum));
         if !is_copy && !is_alike {
             let ranks = [self.rank.min(other.rank), self.rank.max(other.rank)];
             return Err(Error::Collision { path: own.path().into(), ranks });
         }
         if (!other.is_guest, theirs.modified_ns) > (!self.is_guest, own.modified_ns) {
-            *self = other;
+            std::mem::swap(self, &mut other);
+        }
+        if is_file && !is_copy {
+            self.seal();
+            other.seal();
+            self.item.homes.extend(other.item.homes);
+            self.item.writers.extend(other.item.writers);
         }
         Ok(())
     }

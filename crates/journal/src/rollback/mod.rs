@@ -156,7 +156,7 @@ impl Journal {
         // After wrapper scripts, the node's own records have done all that is needed.
         let is_first =
             core.books().incarnation.replace(station.incarnation) != Some(station.incarnation);
-        let kept = if is_first { core.unpack(epoch, &station.ranks)? } else { Vec::new() };
+        let kept = if is_first { core.unpack(epoch, station)? } else { Vec::new() };
         let mut books = core.books();
         books.ranks.clone_from(&station.ranks);
         (books.newest, books.stale) = ([epoch; 2], BTreeSet::new());

@@ -40,7 +40,8 @@ impl Ranks {
 
 impl Driver {
     pub(super) fn launch(&mut self, incarnation: u32, from: Epoch, exited: Vec<Rank>) {
-        let (seating, notices) = match self.close_rift().and_then(|()| self.parts.fleet.seat(from)) {
+        let (seating, notices) = match self.close_rift().and_then(|()| self.parts.fleet.seat(from))
+        {
             Ok(outcome) => outcome,
             Err(problem) => return self.fail(problem),
         };
