@@ -1,4 +1,5 @@
 // pingpong SIZE...: prints the one-way time of each size in microseconds, a line each.
+#include "median.h"
 #include "testing.h"
 
 enum { BATCHES = 15, WARM_UP = 2, BATCH_BYTES = 32 << 20, MOST_TRIPS = 5000, LEAST_TRIPS = 2 };
@@ -16,11 +17,6 @@ static double one_way_seconds(char *outgoing, char *incoming, int size, int trip
     return (MPI_Wtime() - began) / trips / 2;
 }
 
-static int ascending(const void *left, const void *right) {
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 int main(int argc, char **argv) {
     start();
     CHECK(ranks == 2);
@@ -34,9 +30,8 @@ int main(int argc, char **argv) {
             times[batch] = one_way_seconds(outgoing, incoming, size, trips);
         for (int index = 0; index < size; index++)
             CHECK(incoming[index] == 2 - rank);
-        qsort(times + WARM_UP, BATCHES, sizeof *times, ascending);
         if (rank == 0)
-            printf("%.4f\n", times[WARM_UP + BATCHES / 2] * 1e6);
+            printf("%.4f\n", median(times + WARM_UP, BATCHES) * 1e6);
         free(outgoing);
         free(incoming);
     }

@@ -83,6 +83,7 @@ impl<C> Pair<C> {
         let output = &mut stream.output;
         output.heard = new.unwrap_or(output.heard);
         let mut stamp = output.heard;
+        assert!(!writer.sent().is_before(stamp.sequence), "an unsent frame was acknowledged");
         if output.batch.is_empty() {
             output.written = output.batched;
         }
