@@ -23,6 +23,14 @@ const LOOK_INTERVAL: Duration = Duration::from_micros(4);
 const BUSY_SPELL: Duration = Duration::from_micros(50);
 /// Polls that find frames in shared memory read the clock only this rarely.
 const HURRIED_POLLS: u64 = 8;
+/// Each read makes the kernel acknowledge, at the sender's cost. So in the middle of a long message
+/// a read of less than this is followed by a pause.
+const WORTHWHILE_BYTES: usize = 160 << 10;
+const BULK_PAUSE: Duration = Duration::from_micros(6);
+/// MPI polls again before it acts on a completion, and a system call there would delay the reply.
+const AFTER_READ_PAUSE: Duration = Duration::from_nanos(600);
+/// With a single connection a look finds only new ones.
+const LONE_LOOK_INTERVAL: Duration = Duration::from_micros(50);
 const EVENTS_PER_LOOK: usize = 64;
 
 #[derive(Default)]
@@ -35,6 +43,7 @@ pub struct Pace {
     looked_at: Duration,
     frames_came: bool,
     memory_busy_until: Duration,
+    quiet_until: Duration,
     /// The peer that was heard last, and whether the time before too.
     speaker: (Peer, bool),
 }
@@ -120,9 +129,11 @@ impl Node {
         } else if now >= *pace.owing_since.get_or_insert(now) + ACKNOWLEDGEMENT_DELAY {
             self.engine.acknowledge();
         }
-        let is_due = now >= pace.looked_at + LOOK_INTERVAL;
+        let is_memory_busy = now < pace.memory_busy_until;
+        let is_lone = !is_memory_busy && self.link.sockets.open() == 1;
+        let is_due = now >= pace.looked_at + if is_lone { LONE_LOOK_INTERVAL } else { LOOK_INTERVAL };
         moved |= match pace.speaker {
-            _ if !is_due && now < pace.memory_busy_until => false,
+            _ if now < pace.quiet_until || !is_due && is_memory_busy => false,
             // Asking epoll first would take a second system call.
             (peer, true) if !is_due => self.read_socket(peer),
             _ => {
@@ -148,12 +159,19 @@ impl Node {
     }
 
     fn read_socket(&mut self, peer: Peer) -> bool {
-        let has_come = self.engine.absorb(&mut self.link, peer);
-        if has_come {
-            self.pace.speaker = (peer, self.pace.speaker.0 == peer);
-            self.pace.memory_busy_until = Duration::ZERO;
+        let count = self.engine.absorb(&mut self.link, peer);
+        if count > 0 {
+            let (pace, due) = (&mut self.pace, self.engine.bulk_bytes_due(peer));
+            // A fruitless read would take the socket's lock from under the packets that are coming.
+            pace.speaker = (peer, pace.speaker.0 == peer && due == 0);
+            pace.memory_busy_until = Duration::ZERO;
+            if due == 0 {
+                pace.quiet_until = now() + AFTER_READ_PAUSE;
+            } else if count < WORTHWHILE_BYTES && due > WORTHWHILE_BYTES {
+                pace.quiet_until = now() + BULK_PAUSE;
+            }
         }
-        has_come
+        count > 0
     }
 
     /// Tells the engine of connections that have come and gone, and says whether any have.

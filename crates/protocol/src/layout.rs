@@ -30,6 +30,10 @@ pub struct Geometry {
     pub push_limit_bytes: usize,
     /// The most of a long message that a connection carries before frames get a turn.
     pub most_bulk_bytes: usize,
+    /// How much of a long message is written before it is asked for.
+    pub lead_bytes: usize,
+    /// After this many such leads in a row have found their receive, all of it is.
+    pub leads_until_trusted: usize,
 }
 
 impl Geometry {
@@ -44,7 +48,10 @@ impl Geometry {
             least_fragment_bytes: (area_bytes / 4).min(8 << 10),
             most_fragment_bytes: (area_bytes / 4).min(24 << 10),
             push_limit_bytes: area_bytes / 4 * 3,
-            most_bulk_bytes: 1 << 20,
+            most_bulk_bytes: 2 << 20,
+            // Just under three of the kernel's largest packets.
+            lead_bytes: 188 << 10,
+            leads_until_trusted: 24,
         }
     }
 

@@ -15,11 +15,15 @@ pub(crate) enum Note {
     Want { id: TransferId, start: usize, length: usize },
     /// The next `length` bytes that were asked for follow.
     Bulk { id: TransferId, length: usize },
+    /// The start of a message that has just been announced follows unasked, so that the connection
+    /// is busy while the `Want` for the rest travels. It is dropped if no receive is waiting.
+    Lead { id: TransferId, length: usize },
 }
 
 const STATUS: u8 = 128;
 const WANT: u8 = 129;
 const BULK: u8 = 130;
+const LEAD: u8 = 131;
 
 impl Note {
     pub fn write(self, machine: &mut impl Machine, line: Address) {
@@ -29,6 +33,7 @@ impl Note {
             }
             Self::Want { id, start, length } => [id, WANT.into(), start as u64, length as u64],
             Self::Bulk { id, length } => [id, BULK.into(), length as u64, 0],
+            Self::Lead { id, length } => [id, LEAD.into(), length as u64, 0],
         };
         for (index, word) in words.into_iter().enumerate() {
             machine.store(line + 8 * index, word);
@@ -43,6 +48,7 @@ impl Note {
             STATUS => Self::Status { stamp: Stamp::decode(word(0))?, is_closed: word(2) != 0 },
             WANT => Self::Want { id: word(0), start: word(2) as usize, length: word(3) as usize },
             BULK => Self::Bulk { id: word(0), length: word(2) as usize },
+            LEAD => Self::Lead { id: word(0), length: word(2) as usize },
             _ => return None,
         })
     }

@@ -148,10 +148,19 @@ impl Line {
     fn hand_over(&self, peer: Rank, edition: Edition, socket: &TcpStream) -> io::Result<()> {
         let limit = u32::try_from(STALL_LIMIT.as_millis()).map_err(|_| Errno::RANGE)?;
         sockopt::set_tcp_user_timeout(socket, limit)?;
+        avoid_pacing(socket);
         self.tell(Answer::Connected { peer, edition }, Some(socket))?;
         let mut editions = self.editions();
         let latest = editions.entry(peer).or_default();
         *latest = edition.max(*latest);
         Ok(())
+    }
+}
+
+/// BBR spreads a burst out at the rate that it last measured, and messages come in bursts. Any
+/// other choice of the site's stays. A user may always choose Reno.
+fn avoid_pacing(socket: &TcpStream) {
+    if sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr")) {
+        let _ = ["cubic", "reno"].iter().any(|name| sockopt::set_tcp_congestion(socket, name).is_ok());
     }
 }

@@ -46,10 +46,10 @@ enum Stage {
     Pulled {
         position: usize,
     },
-    /// The bytes come over a connection, which `is_asked` for the rest of them.
+    /// The bytes come over a connection, on which those up to `promised` are due.
     Streamed {
         position: usize,
-        is_asked: bool,
+        promised: usize,
     },
     Whole,
 }
@@ -69,15 +69,14 @@ impl<C> Fetch<C> {
 
     /// The note that asks for the missing bytes, unless this connection has carried it.
     pub fn ask(&mut self) -> Option<Note> {
-        let Stage::Streamed { position, is_asked: false } = self.stage else { return None };
-        self.stage = Stage::Streamed { position, is_asked: true };
-        let length = self.target.stored.length - position;
-        Some(Note::Want { id: self.id, start: position, length })
+        let Stage::Streamed { promised, .. } = &mut self.stage else { return None };
+        let start = std::mem::replace(promised, self.target.stored.length);
+        (start < *promised).then_some(Note::Want { id: self.id, start, length: *promised - start })
     }
 
     pub fn ask_again(&mut self) {
-        if let Stage::Streamed { is_asked, .. } = &mut self.stage {
-            *is_asked = false;
+        if let Stage::Streamed { position, promised } = &mut self.stage {
+            *promised = *position;
         }
     }
 }
@@ -87,6 +86,15 @@ impl<C> Pair<C> {
         let payload = self.announced[find(&self.announced, id)].payload;
         assert!(start + length <= payload.length);
         Region { address: payload.address + start, length }
+    }
+
+    /// Says whether the first `length` bytes of a long message have a place, and are not due anyway.
+    pub(super) fn accept_lead(&mut self, id: TransferId, length: usize) -> bool {
+        let stage = Stage::Streamed { position: 0, promised: 0 };
+        let fetch = self.fetches.back_mut().filter(|fetch| {
+            fetch.id == id && fetch.stage == stage && length <= fetch.target.stored.length
+        });
+        fetch.map(|fetch| fetch.stage = Stage::Streamed { position: 0, promised: length }).is_some()
     }
 
     /// The index of a fetch whose bytes the sender was asked for, and how many have come.
@@ -135,6 +143,7 @@ impl<C: Copy> Engine<C> {
                 self.enqueue(machine, peer, Outgoing::Pulled { id, rest });
             }
             Frame::Done { id } => {
+                pair.release_lead(id, self.layout.geometry.area_bytes);
                 let index = find(&pair.announced, id);
                 let context = pair.announced.remove(index).expect("it was found").context;
                 machine.complete(Completion { context, outcome: Outcome::Sent });
@@ -204,7 +213,7 @@ impl<C: Copy> Engine<C> {
             return Stage::Whole;
         }
         if self.pairs[peer].is_remote {
-            return Stage::Streamed { position: 0, is_asked: false };
+            return Stage::Streamed { position: 0, promised: 0 };
         }
         if !machine.is_present(peer) {
             return Stage::Due;

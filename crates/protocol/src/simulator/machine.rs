@@ -1,5 +1,6 @@
 //! One rank's view of the modelled cluster.
 
+use super::program::REUSED;
 use super::world::{Event, World};
 use crate::{Address, Completion, Layout, Machine, News, Peer, Refused, Region};
 
@@ -98,8 +99,12 @@ impl Machine for View<'_> {
     }
 
     fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize {
-        let bytes = parts.iter().flat_map(|part| self.bytes(part.address, part.length));
-        let bytes: Vec<u8> = bytes.copied().collect();
+        let parts: Vec<_> = parts.iter().map(|it| (it, self.bytes(it.address, it.length))).collect();
+        let is_taken_back = |(part, bytes): &(&Region, &[u8])| {
+            part.address < SHARED_STRIDE && bytes.len() > 8 && bytes.iter().all(|it| *it == REUSED)
+        };
+        assert!(!parts.iter().any(is_taken_back), "a buffer was read after its send completed");
+        let bytes = parts.iter().map(|(_, bytes)| *bytes).collect::<Vec<_>>().concat();
         self.world.network.write(self.rank, peer, &bytes)
     }
 

@@ -61,6 +61,8 @@ impl Plan {
             most_fragment_bytes: 128,
             push_limit_bytes: dice.pick(&[100, 400]),
             most_bulk_bytes: dice.pick(&[100, 2000]),
+            lead_bytes: dice.pick(&[50, 256]),
+            leads_until_trusted: dice.pick(&[0, 2]),
         };
         let mut messages = Vec::new();
         let mut timed = Vec::new();
@@ -100,8 +102,11 @@ impl Plan {
                 timed.push((ready + dice.below(spread), from, Step::AwaitSend(number)));
                 timed.push((ready + dice.below(spread), to, Step::AwaitReceive(number)));
             }
-            let room =
-                if dice.one_in(10) { dice.below(length + 1) } else { length + dice.below(9) };
+            let room = match dice.below(30) {
+                0 => 0,
+                1..3 => dice.below(length + 1),
+                _ => length + dice.below(9),
+            };
             let mut allot = |rank: Peer, bytes| {
                 memory_bytes[rank] += bytes;
                 memory_bytes[rank] - bytes

@@ -12,7 +12,7 @@ use crate::safeguard::Safeguard;
 use crate::{Completion, Engine, Envelope, Outcome, Port, Receive, Region, Selector, Send};
 
 /// Written over a buffer as soon as the program has it back, which shows up late copies.
-const REUSED: u8 = 0xee;
+pub const REUSED: u8 = 0xee;
 
 type Mark = u64;
 pub type Line = (usize, Mark);

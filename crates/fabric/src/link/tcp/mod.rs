@@ -67,6 +67,10 @@ impl Sockets {
         self.watch.as_ref()
     }
 
+    pub fn open(&self) -> usize {
+        self.open
+    }
+
     pub fn owns(&self, descriptor: RawFd) -> bool {
         let sockets = self.connections.iter().flat_map(|connection| &connection.socket);
         let mut all = self.watch.iter().flat_map(Watch::descriptors).chain(sockets);

@@ -20,6 +20,8 @@ pub(super) struct Input {
     end: usize,
     /// The long message that the next bytes belong to, and how many do.
     bulk: Option<(TransferId, usize)>,
+    /// How many of the next bytes are a lead that nobody wants.
+    unwanted: usize,
     unacknowledged_frames: usize,
     unacknowledged_bytes: usize,
 }
@@ -42,12 +44,12 @@ impl Input {
 }
 
 impl<C: Copy> Engine<C> {
-    /// Reads from the connection to `peer` once, and says whether anything came.
-    pub fn absorb(&mut self, machine: &mut impl Machine<Context = C>, peer: Peer) -> bool {
+    /// Reads from the connection to `peer` once, and says how many bytes came.
+    pub fn absorb(&mut self, machine: &mut impl Machine<Context = C>, peer: Peer) -> usize {
         let inbox = self.layout.desk(self.segment, peer).inbox();
         let pair = &mut self.pairs[peer];
-        let most = if pair.fetches.is_empty() { inbox.length } else { CAUTIOUS_BYTES };
-        let Input { end, bulk, .. } = pair.stream().input;
+        let Input { end, bulk, unwanted, .. } = pair.stream().input;
+        let most = if pair.fetches.is_empty() { inbox.length } else { unwanted + CAUTIOUS_BYTES };
         let room = Region { address: inbox.address + end, length: most.min(inbox.length - end) };
         let direct = bulk.map(|(id, length)| pair.bulk_window(id, length));
         let count = match direct {
@@ -56,7 +58,7 @@ impl<C: Copy> Engine<C> {
             None => machine.collect(peer, &[room]),
         };
         if count == 0 {
-            return false;
+            return 0;
         }
         let in_place = direct.map_or(0, |window| window.length.min(count));
         pair.stream().input.end += count - in_place;
@@ -64,7 +66,13 @@ impl<C: Copy> Engine<C> {
             self.count_bulk(machine, peer, in_place);
         }
         self.empty_inbox(machine, peer);
-        true
+        count
+    }
+
+    /// How many bytes of a long message `peer` is in the middle of writing.
+    pub fn bulk_bytes_due(&self, peer: Peer) -> usize {
+        let bulk = self.pairs[peer].stream.as_ref().and_then(|stream| stream.input.bulk);
+        bulk.map_or(0, |(_, length)| length)
     }
 
     /// Acts on all that is whole and not from a later epoch, and says whether there was anything.
@@ -76,9 +84,14 @@ impl<C: Copy> Engine<C> {
         let inbox = self.layout.desk(self.segment, peer).inbox().address;
         let mut moved = false;
         loop {
-            let Input { start, end, bulk, .. } = self.pairs[peer].stream().input;
+            let input = &mut self.pairs[peer].stream().input;
+            let Input { start, end, bulk, unwanted, .. } = *input;
             let (at, length) = (inbox + start, end - start);
             let taken = match bulk {
+                _ if unwanted > 0 => {
+                    input.unwanted -= unwanted.min(length);
+                    unwanted.min(length)
+                }
                 Some((id, left)) if length > 0 => {
                     let window = self.pairs[peer].bulk_window(id, left.min(length));
                     machine.copy(window.address, at, window.length);
@@ -160,10 +173,15 @@ impl<C: Copy> Engine<C> {
             }
             Note::Want { id, start, length } => {
                 let part = pair.announced_part(id, start, length);
-                pair.stream().output.wanted.push_back((id, part));
+                pair.stream().output.want(id, start, part);
                 self.mark_pending(peer);
             }
-            Note::Bulk { id, length } => pair.stream().input.bulk = Some((id, length)),
+            Note::Lead { id, length } if !pair.accept_lead(id, length) => {
+                pair.stream().input.unwanted = length;
+            }
+            Note::Bulk { id, length } | Note::Lead { id, length } => {
+                pair.stream().input.bulk = Some((id, length));
+            }
         }
     }
 

@@ -6,6 +6,7 @@
 //! acknowledgement that it has heard, and the receiver skips the frames that it has had.
 
 mod input;
+mod lead;
 mod output;
 
 use self::input::Input;

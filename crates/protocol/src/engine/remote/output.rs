@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::Stream;
+use super::lead::Leads;
 use crate::engine::{Engine, Pair};
 use crate::epoch::{Sequence, Stamp};
 use crate::frame::{Frame, TransferId};
@@ -19,7 +21,11 @@ pub(super) struct Output {
     /// The peer's latest acknowledgement.
     heard: Stamp,
     /// The parts of long messages that the peer has asked for.
-    pub wanted: VecDeque<(TransferId, Region)>,
+    wanted: VecDeque<(TransferId, Region)>,
+    /// The latest message with a lead, and whether that is the last part of the batch.
+    lead: Option<TransferId>,
+    is_leading: bool,
+    leads: Leads,
     pub owes_status: bool,
     /// Whether a long receive may not have asked for its bytes yet.
     pub has_wants: bool,
@@ -33,6 +39,9 @@ impl Output {
             batched: acknowledged,
             heard: Stamp { sequence: acknowledged, epoch: 0 },
             wanted: VecDeque::new(),
+            lead: None,
+            is_leading: false,
+            leads: Leads::default(),
             owes_status: false,
             has_wants: false,
         }
@@ -50,11 +59,20 @@ impl Output {
     pub fn start_again(&mut self, resends: bool) {
         self.batch.clear();
         self.wanted.clear();
+        (self.lead, self.is_leading) = (None, false);
         if resends {
             self.batched = self.heard.sequence;
         }
         self.written = self.batched;
         (self.owes_status, self.has_wants) = (true, true);
+    }
+
+    /// The peer asks for `part` of a message, from `start`.
+    pub fn want(&mut self, id: TransferId, start: usize, part: Region) {
+        if self.lead == Some(id) && start == 0 {
+            self.leads.was_dropped();
+        }
+        self.wanted.push_back((id, part));
     }
 
     fn add(&mut self, address: usize, length: usize) {
@@ -76,6 +94,21 @@ impl Output {
 }
 
 impl<C> Pair<C> {
+    /// A send may be `Done` while its lead is still being written, to be dropped. Any bytes will do.
+    pub(in crate::engine) fn release_lead(&mut self, id: TransferId, area_bytes: usize) {
+        if let (Some(writer), Some(Stream { output, .. })) = (&self.writer, self.stream.as_deref_mut())
+            && output.lead == Some(id)
+            && std::mem::take(&mut output.is_leading)
+            && let Some(Region { mut length, .. }) = output.batch.pop()
+        {
+            while length > 0 {
+                let filler = Region { address: writer.lane().area(), length: length.min(area_bytes) };
+                output.batch.push(filler);
+                length -= filler.length;
+            }
+        }
+    }
+
     /// Passes the peer's acknowledgement, or the `new` one, to the lane's writer, which applies
     /// rule 2 to it. Frames in the batch must stay as they are, even if the peer has had them.
     pub(super) fn hear(&mut self, machine: &mut impl Machine, new: Option<Stamp>) {
@@ -133,7 +166,7 @@ impl<C: Copy> Engine<C> {
     /// Makes a batch of the notes and frames that are due, and the next piece of a long message.
     fn compose(&mut self, machine: &mut impl Machine, peer: Peer) {
         let (geometry, desk) = (self.layout.geometry, self.layout.desk(self.segment, peer));
-        let Pair { stream: Some(stream), writer, reader, fetches, .. } = &mut self.pairs[peer]
+        let Pair { stream: Some(stream), writer, reader, fetches, announced, .. } = &mut self.pairs[peer]
         else {
             return;
         };
@@ -155,17 +188,19 @@ impl<C: Copy> Engine<C> {
             let wants = fetches.iter_mut().filter_map(|fetch| fetch.ask()).take(MOST);
             output.has_wants = wants.map(|want| add_note(machine, output, want)).count() == MOST;
         }
+        let mut last_frame = None;
         if let Some(writer) = writer {
             let lane = writer.lane();
             while output.batched != writer.sent() {
                 let slot = lane.slot(output.batched.index(lane.slots));
                 output.add(slot, LINE_BYTES);
-                if let Some(chunk) = Frame::read(machine, slot).chunk() {
+                if let Some(chunk) = last_frame.insert(Frame::read(machine, slot)).chunk() {
                     output.add(lane.area() + chunk.offset, chunk.padded_length());
                 }
                 output.batched = output.batched.next();
             }
         }
+        output.is_leading = false;
         if let Some((id, rest)) = output.wanted.pop_front() {
             let length = rest.length.min(geometry.most_bulk_bytes);
             add_note(machine, output, Note::Bulk { id, length });
@@ -174,6 +209,14 @@ impl<C: Copy> Engine<C> {
                 let rest = Region { address: rest.address + length, length: rest.length - length };
                 output.wanted.push_front((id, rest));
             }
+        } else if let Some(Frame::Announce { id, address, total, .. }) = last_frame
+            // Earlier messages that are under way keep the connection busy by themselves.
+            && announced.front().is_some_and(|oldest| oldest.id == id)
+            && let length @ 1.. = output.leads.next(&geometry, total)
+        {
+            add_note(machine, output, Note::Lead { id, length });
+            output.batch.push(Region { address, length });
+            (output.lead, output.is_leading) = (Some(id), true);
         }
     }
 }
