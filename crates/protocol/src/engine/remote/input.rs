@@ -2,7 +2,8 @@
 //!
 //! No image holds the inbox. Its frames are not acknowledged yet, so their sender still has them.
 
-use crate::engine::Engine;
+use super::Stream;
+use crate::engine::{Engine, Pair};
 use crate::epoch::Stamp;
 use crate::frame::{Frame, TransferId};
 use crate::layout::LINE_BYTES;
@@ -12,6 +13,9 @@ use crate::{Address, Geometry, Machine, Peer, Region};
 
 /// While a long message is due, this little is read at a time, so that its start is not copied.
 const CAUTIOUS_BYTES: usize = 4 << 10;
+/// A lead often comes with the `Done` that the program awaits before it posts the receive. So it
+/// is dropped only after this many polls.
+const LOOKS_FOR_RECEIVE: u8 = 5;
 
 #[derive(Clone, Default)]
 pub(super) struct Input {
@@ -20,10 +24,31 @@ pub(super) struct Input {
     end: usize,
     /// The long message that the next bytes belong to, and how many do.
     bulk: Option<(TransferId, usize)>,
+    undecided: Option<Undecided>,
     /// How many of the next bytes are a lead that nobody wants.
     unwanted: usize,
     unacknowledged_frames: usize,
     unacknowledged_bytes: usize,
+}
+
+/// A lead that comes next, and has no receive yet.
+#[derive(Clone, Copy)]
+struct Undecided {
+    id: TransferId,
+    length: usize,
+    looks: u8,
+}
+
+impl<C> Pair<C> {
+    /// Lets a lead in if its receive has been posted.
+    pub(super) fn look_for_receive(&mut self) {
+        if let Some(Undecided { id, length, .. }) = self.stream().input.undecided
+            && self.accept_lead(id, length)
+        {
+            let input = &mut self.stream().input;
+            (input.undecided, input.bulk) = (None, Some((id, length)));
+        }
+    }
 }
 
 impl Input {
@@ -48,7 +73,10 @@ impl<C: Copy> Engine<C> {
     pub fn absorb(&mut self, machine: &mut impl Machine<Context = C>, peer: Peer) -> usize {
         let inbox = self.layout.desk(self.segment, peer).inbox();
         let pair = &mut self.pairs[peer];
-        let Input { end, bulk, unwanted, .. } = pair.stream().input;
+        let Input { end, bulk, undecided, unwanted, .. } = pair.stream().input;
+        if undecided.is_some() || bulk.is_some() && end > 0 {
+            return 0;
+        }
         let most = if pair.fetches.is_empty() { inbox.length } else { unwanted + CAUTIOUS_BYTES };
         let room = Region { address: inbox.address + end, length: most.min(inbox.length - end) };
         let direct = bulk.map(|(id, length)| pair.bulk_window(id, length));
@@ -84,7 +112,16 @@ impl<C: Copy> Engine<C> {
         let inbox = self.layout.desk(self.segment, peer).inbox().address;
         let mut moved = false;
         loop {
+            self.pairs[peer].look_for_receive();
             let input = &mut self.pairs[peer].stream().input;
+            if let Some(Undecided { length, looks, .. }) = &mut input.undecided {
+                *looks += 1;
+                if *looks < LOOKS_FOR_RECEIVE {
+                    self.mark_busy(peer);
+                    break;
+                }
+                (input.unwanted, input.undecided) = (*length, None);
+            }
             let Input { start, end, bulk, unwanted, .. } = *input;
             let (at, length) = (inbox + start, end - start);
             let taken = match bulk {
@@ -176,11 +213,9 @@ impl<C: Copy> Engine<C> {
                 pair.stream().output.want(id, start, part);
                 self.mark_pending(peer);
             }
-            Note::Lead { id, length } if !pair.accept_lead(id, length) => {
-                pair.stream().input.unwanted = length;
-            }
-            Note::Bulk { id, length } | Note::Lead { id, length } => {
-                pair.stream().input.bulk = Some((id, length));
+            Note::Bulk { id, length } => pair.stream().input.bulk = Some((id, length)),
+            Note::Lead { id, length } => {
+                pair.stream().input.undecided = Some(Undecided { id, length, looks: 0 });
             }
         }
     }
@@ -192,9 +227,10 @@ impl<C: Copy> Engine<C> {
         self.advance_fetch(machine, peer, id, count);
     }
 
-    /// Whether a frame from a later epoch waits in the inbox.
+    /// Whether the inbox holds a frame from a later epoch, or a lead that awaits its receive.
     pub(in crate::engine) fn is_stalled(&self, peer: Peer) -> bool {
-        self.epochs.due().is_some()
-            && self.pairs[peer].stream.as_ref().is_some_and(|stream| stream.input.end > 0)
+        self.pairs[peer].stream.as_deref().is_some_and(|Stream { input, .. }| {
+            input.undecided.is_some() || input.end > 0 && self.epochs.due().is_some()
+        })
     }
 }

@@ -165,6 +165,7 @@ impl<C: Copy> Engine<C> {
 
     /// Makes a batch of the notes and frames that are due, and the next piece of a long message.
     fn compose(&mut self, machine: &mut impl Machine, peer: Peer) {
+        self.pairs[peer].look_for_receive();
         let (geometry, desk) = (self.layout.geometry, self.layout.desk(self.segment, peer));
         let Pair { stream: Some(stream), writer, reader, fetches, announced, .. } = &mut self.pairs[peer]
         else {
