@@ -24,8 +24,7 @@ pub fn run(options: &Options) {
         site.write("grid", vec![1; OLD_BYTES]);
     };
     let contest = Contest { mpi: &mpi, program: program.as_ref(), arguments: &[], prepare };
-    let times = |run: &Run| run.stdout.lines().map(|line| line.parse().expect("a time")).collect();
-    let figures = contest.hold(options.rounds_or(7), times);
+    let figures = contest.hold(options.rounds_or(7), Run::figures);
     table::comparison("One change to a file, in µs", "mpirun");
     for (label, [belay, peer]) in CHANGES.into_iter().zip(figures) {
         table::compare(label, &belay, &peer, Target::None);

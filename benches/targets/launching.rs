@@ -24,14 +24,31 @@ pub struct Run {
     pub elapsed: Duration,
 }
 
+impl Run {
+    /// The numbers that the program printed, one a line.
+    pub fn figures(&self) -> Vec<f64> {
+        self.stdout.lines().map(|line| line.parse().expect("a number")).collect()
+    }
+}
+
 impl Contest<'_> {
     /// For each figure that `read` finds in a run: Belay's samples and the launcher's.
     pub fn hold(&self, rounds: u32, read: impl Fn(&Run) -> Vec<f64>) -> Vec<[Samples; 2]> {
+        self.hold_with(&[], rounds, read)
+    }
+
+    /// The same, with these variables set on both sides.
+    pub fn hold_with(
+        &self,
+        variables: &[(&str, &str)],
+        rounds: u32,
+        read: impl Fn(&Run) -> Vec<f64>,
+    ) -> Vec<[Samples; 2]> {
         let mut figures: Vec<[Samples; 2]> = Vec::new();
         for round in 0..rounds {
             let order = if round % 2 == 0 { [0, 1] } else { [1, 0] };
             for side in order {
-                let values = read(&self.run(side == 0));
+                let values = read(&self.run(side == 0, variables));
                 figures.resize_with(values.len(), Default::default);
                 for (figure, value) in figures.iter_mut().zip(values) {
                     figure[side].push(value);
@@ -41,15 +58,22 @@ impl Contest<'_> {
         figures
     }
 
-    fn run(&self, under_belay: bool) -> Run {
+    fn run(&self, under_belay: bool, variables: &[(&str, &str)]) -> Run {
         let site = Site::new();
         (self.prepare)(&site);
         let began = Instant::now();
         let job = if under_belay {
             // Protection is on, but no checkpoint falls within the run.
-            site.run(self.program).every("1h").args(self.arguments).start()
+            let launch = site.run(self.program).every("1h").args(self.arguments);
+            variables.iter().fold(launch, |launch, (name, value)| launch.env(name, value)).start()
         } else {
-            site.spawn(self.mpi.mpirun(2).arg(self.program).args(self.arguments))
+            site.spawn(
+                self.mpi
+                    .mpirun(2)
+                    .envs(variables.iter().copied())
+                    .arg(self.program)
+                    .args(self.arguments),
+            )
         };
         let stdout = job.finish_within(LONGEST_RUN).success().stdout;
         Run { elapsed: began.elapsed(), site, stdout }

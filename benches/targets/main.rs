@@ -14,6 +14,7 @@ mod nodes;
 mod pingpong;
 mod samples;
 mod table;
+mod tcp;
 
 use std::path::{Path, PathBuf};
 
@@ -24,6 +25,8 @@ use harness::{Flavor, Mpi};
 enum Benchmark {
     /// Latency and bandwidth between two ranks
     Pingpong,
+    /// The same and the message rate over TCP, beside Open MPI's own
+    Tcp,
     /// LAMMPS between checkpoints
     Lammps,
     /// HPC Challenge between checkpoints
@@ -107,6 +110,7 @@ fn main() {
     for benchmark in chosen {
         match benchmark {
             Benchmark::Pingpong => pingpong::run(&options),
+            Benchmark::Tcp => tcp::run(&options),
             Benchmark::Lammps => applications::lammps(&options),
             Benchmark::Hpcc => applications::hpcc(&options),
             Benchmark::Checkpoint => checkpoint::lost_time(&options),

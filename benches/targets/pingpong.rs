@@ -21,9 +21,7 @@ pub fn run(options: &Options) {
         let program = mpi.compile(source("pingpong.c"));
         let arguments = &SIZES.map(|(_, bytes, _)| bytes.to_string());
         let contest = Contest { mpi: &mpi, program: program.as_ref(), arguments, prepare: &|_| () };
-        let times =
-            |run: &Run| run.stdout.lines().map(|line| line.parse().expect("a time")).collect();
-        let figures = contest.hold(options.rounds_or(9), times);
+        let figures = contest.hold(options.rounds_or(9), Run::figures);
         table::comparison(&format!("Ping-pong on {}, one way, in µs", mpi.flavor.name()), "mpirun");
         for ((label, _, target), [belay, peer]) in SIZES.into_iter().zip(figures) {
             table::compare(label, &belay, &peer, target);

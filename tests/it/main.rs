@@ -15,3 +15,4 @@ mod slurm;
 mod state;
 mod storage;
 mod surroundings;
+mod tcp;

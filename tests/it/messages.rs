@@ -4,9 +4,9 @@ use std::process::Command;
 
 use crate::harness::{Flavor, Launch, Mpi, Site};
 
-const DELIVERED: &str = "all delivered\n";
+pub const DELIVERED: &str = "all delivered\n";
 
-fn more_ranks_than_cores() -> u32 {
+pub fn more_ranks_than_cores() -> u32 {
     u32::try_from(std::thread::available_parallelism().unwrap().get()).unwrap() + 1
 }
 
@@ -71,7 +71,11 @@ fn all_kinds_arrive_under_mpirun(mpi: &Mpi) {
 
 on_each_mpi!(waiting_rank_sleeps_on_a_shared_core);
 fn waiting_rank_sleeps_on_a_shared_core(mpi: &Mpi) {
-    let job = Site::new().run(mpi.compile("waiter.c")).ranks(more_ranks_than_cores()).start();
+    rank_1_sleeps(Site::new().run(mpi.compile("waiter.c")).ranks(more_ranks_than_cores()));
+}
+
+pub fn rank_1_sleeps(waiter: Launch) {
+    let job = waiter.start();
     job.wait_at("ready");
     job.open("ready");
     job.wait_for_output("rank 0 waits at gate release");

@@ -1,8 +1,7 @@
 //! The TCP link: beside shared memory, through breaks and moves, and on hosts with several networks.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 
 use rustix::net::{AddressFamily, sockopt};
 
@@ -37,13 +36,13 @@ fn broken_connections_are_reopened_without_a_rollback() {
     let mut seen = BTreeSet::new();
     for round in 0..60 {
         let connection = job.wait_for("a new connection", || {
-            let name = |it: &TcpStream| Some(it.local_addr().ok()?.port() + it.peer_addr().ok()?.port() / 2);
-            connections(&job, round % 3).into_iter().find(|it| name(it).is_some() && seen.insert(sockopt::socket_cookie(it).unwrap()))
+            let mut is_new = |it: &TcpStream| seen.insert(sockopt::socket_cookie(it).unwrap());
+            connections(&job, round % 3).into_iter().find(|it| is_new(it))
         });
         if round % 2 == 0 {
             reset(connection);
         } else {
-            let _ = connection.shutdown(std::net::Shutdown::Both);
+            let _ = connection.shutdown(Shutdown::Both);
         }
         if round % 20 == 10 {
             job.checkpoint();
@@ -73,13 +72,15 @@ fn pairs_change_their_link_when_ranks_move(mpi: &Mpi) {
 #[test]
 fn a_pair_on_two_nodes_has_one_connection_once_it_talks() {
     let program = need!(Flavor::Mpich5).compile("greetings.c");
-    let job = Site::new().run(program).hosts("a:3,b:2").ranks(5).start();
-    let counts = || (0..5).map(|rank| connections(&job, rank).len()).collect::<Vec<_>>();
+    let job = Site::new().run(program).hosts("a:5,b:3").ranks(8).start();
+    let counts = || (0..8).map(|rank| connections(&job, rank).len()).collect::<Vec<_>>();
     job.wait_at("alone");
-    assert!(counts().iter().sum::<usize>() < 12, "all were made before they were needed");
+    assert!(counts().iter().sum::<usize>() < 30, "all were made before they were needed");
     job.open("alone");
     job.wait_at("greeted");
-    job.wait_for("calls that crossed to settle", || (counts() == [2, 2, 2, 3, 3]).then_some(()));
+    job.wait_for("calls that crossed to settle", || {
+        (counts() == [3, 3, 3, 3, 3, 5, 5, 5]).then_some(())
+    });
     job.open("greeted");
     job.finish().success();
 }
@@ -138,9 +139,9 @@ fn ranks_addresses(cluster: &Cluster) -> Vec<String> {
     of_ranks.filter_map(|line| Some(line.split_whitespace().nth(2)?.into())).collect()
 }
 
-fn start_on_two_nodes(cluster: &Cluster, mpi: &Mpi, interfaces: &str) -> Job {
+fn start_on_two_nodes(cluster: &Cluster, mpi: &Mpi) -> Job {
     let launch = cluster.site().run(mpi.compile("messages.c")).args(["1"]);
-    let job = launch.flags(["--hosts", "n1:1,n2:1"]).env("BELAY_INTERFACES", interfaces).start();
+    let job = launch.flags(["--hosts", "n1:1,n2:1"]).start();
     job.wait_at("0");
     job
 }
@@ -151,7 +152,7 @@ fn the_one_network_that_works_is_found_and_a_short_outage_costs_no_rollback() {
     let Some(cluster) = Cluster::with_ssh(2) else { return };
     add_networks(&cluster);
     cluster.administer("n1", "ip route add blackhole 10.66.0.3");
-    let job = start_on_two_nodes(&cluster, &mpi, "");
+    let job = start_on_two_nodes(&cluster, &mpi);
     let uses_cable = || ranks_addresses(&cluster).iter().any(|it| it.contains("10.68.0.1"));
     job.wait_for("a connection over the cable", || uses_cable().then_some(()));
     cluster.administer("n1", "ip link set cable down; sleep 1; ip link set cable up");
@@ -167,7 +168,7 @@ fn ranks_change_to_another_network_when_theirs_fails() {
     let Some(cluster) = Cluster::with_ssh(2) else { return };
     add_networks(&cluster);
     cluster.administer("n1", "ip route add blackhole 10.66.0.3");
-    let job = start_on_two_nodes(&cluster, &mpi, "");
+    let job = start_on_two_nodes(&cluster, &mpi);
     job.wait_for("a connection", || ranks_addresses(&cluster).pop());
     cluster.administer("n1", "ip route delete blackhole 10.66.0.3; ip link delete cable");
     let site = job.site.clone();

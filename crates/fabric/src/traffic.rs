@@ -131,7 +131,8 @@ impl Node {
         }
         let is_memory_busy = now < pace.memory_busy_until;
         let is_lone = !is_memory_busy && self.link.sockets.open() == 1;
-        let is_due = now >= pace.looked_at + if is_lone { LONE_LOOK_INTERVAL } else { LOOK_INTERVAL };
+        let is_due =
+            now >= pace.looked_at + if is_lone { LONE_LOOK_INTERVAL } else { LOOK_INTERVAL };
         moved |= match pace.speaker {
             _ if now < pace.quiet_until || !is_due && is_memory_busy => false,
             // Asking epoll first would take a second system call.

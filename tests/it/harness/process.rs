@@ -5,7 +5,9 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal,
+};
 
 #[derive(Debug)]
 pub struct Process {
@@ -40,6 +42,14 @@ impl Process {
         let limit = Timespec::try_from(limit).expect("the limit is reasonable");
         let mut watched = [PollFd::new(&self.handle, PollFlags::IN)];
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&limit))) == Ok(1)
+    }
+
+    /// Duplicates of its descriptors.
+    pub fn descriptors(&self) -> Vec<OwnedFd> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.pid)).into_iter().flatten();
+        let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let duplicate = |number| pidfd_getfd(&self.handle, number, PidfdGetfdFlags::empty()).ok();
+        numbers.filter_map(duplicate).collect()
     }
 
     pub fn command_line(&self) -> String {

@@ -161,6 +161,7 @@ impl Line {
 /// other choice of the site's stays. A user may always choose Reno.
 fn avoid_pacing(socket: &TcpStream) {
     if sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr")) {
-        let _ = ["cubic", "reno"].iter().any(|name| sockopt::set_tcp_congestion(socket, name).is_ok());
+        let _ =
+            ["cubic", "reno"].iter().any(|name| sockopt::set_tcp_congestion(socket, name).is_ok());
     }
 }

@@ -99,7 +99,8 @@ impl Machine for View<'_> {
     }
 
     fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize {
-        let parts: Vec<_> = parts.iter().map(|it| (it, self.bytes(it.address, it.length))).collect();
+        let parts: Vec<_> =
+            parts.iter().map(|it| (it, self.bytes(it.address, it.length))).collect();
         let is_taken_back = |(part, bytes): &(&Region, &[u8])| {
             part.address < SHARED_STRIDE && bytes.len() > 8 && bytes.iter().all(|it| *it == REUSED)
         };

@@ -185,6 +185,12 @@ impl Cluster {
         self.on_switch(&format!("link set {host} master switch"));
     }
 
+    /// Joins two hosts directly. Each gets an interface called `name`, which is down.
+    pub fn add_cable(&self, hosts: [&str; 2], name: &str) {
+        let [near, far] = hosts.map(|host| &self.running[host].init);
+        self.on_switch(&format!("link add {name} netns {near} type veth peer {name} netns {far}"));
+    }
+
     fn on_switch(&self, words: &str) {
         let target = self.switch.id().to_string();
         run(Command::new("nsenter")

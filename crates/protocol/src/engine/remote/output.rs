@@ -96,13 +96,15 @@ impl Output {
 impl<C> Pair<C> {
     /// A send may be `Done` while its lead is still being written, to be dropped. Any bytes will do.
     pub(in crate::engine) fn release_lead(&mut self, id: TransferId, area_bytes: usize) {
-        if let (Some(writer), Some(Stream { output, .. })) = (&self.writer, self.stream.as_deref_mut())
+        if let (Some(writer), Some(Stream { output, .. })) =
+            (&self.writer, self.stream.as_deref_mut())
             && output.lead == Some(id)
             && std::mem::take(&mut output.is_leading)
             && let Some(Region { mut length, .. }) = output.batch.pop()
         {
             while length > 0 {
-                let filler = Region { address: writer.lane().area(), length: length.min(area_bytes) };
+                let filler =
+                    Region { address: writer.lane().area(), length: length.min(area_bytes) };
                 output.batch.push(filler);
                 length -= filler.length;
             }
@@ -167,7 +169,8 @@ impl<C: Copy> Engine<C> {
     fn compose(&mut self, machine: &mut impl Machine, peer: Peer) {
         self.pairs[peer].look_for_receive();
         let (geometry, desk) = (self.layout.geometry, self.layout.desk(self.segment, peer));
-        let Pair { stream: Some(stream), writer, reader, fetches, announced, .. } = &mut self.pairs[peer]
+        let Pair { stream: Some(stream), writer, reader, fetches, announced, .. } =
+            &mut self.pairs[peer]
         else {
             return;
         };
