@@ -10,6 +10,7 @@ pub(crate) enum Safeguard {
     UnacknowledgedFramesAreSaved,
     DirectCopiesRestart,
     GapsAreSentAgain,
+    LeadsReleaseBuffers,
     #[cfg(test)]
     ExitWaitsForAcknowledgements,
     #[cfg(test)]

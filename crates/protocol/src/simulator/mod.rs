@@ -104,6 +104,11 @@ fn without_sending_the_gap_again_a_break_loses_frames() {
 }
 
 #[test]
+fn without_releasing_a_lead_its_buffer_is_read_too_late() {
+    is_missed(Safeguard::LeadsReleaseBuffers, "read after its send completed");
+}
+
+#[test]
 fn without_waiting_at_exit_last_frames_are_lost() {
     is_missed(Safeguard::ExitWaitsForAcknowledgements, "the job hangs");
 }

@@ -9,6 +9,7 @@ use crate::epoch::{Sequence, Stamp};
 use crate::frame::{Frame, TransferId};
 use crate::layout::{Desk, LINE_BYTES};
 use crate::note::Note;
+use crate::safeguard::Safeguard;
 use crate::{Machine, Peer, Region};
 
 #[derive(Clone)]
@@ -99,6 +100,7 @@ impl<C> Pair<C> {
         if let (Some(writer), Some(Stream { output, .. })) =
             (&self.writer, self.stream.as_deref_mut())
             && output.lead == Some(id)
+            && Safeguard::LeadsReleaseBuffers.holds()
             && std::mem::take(&mut output.is_leading)
             && let Some(Region { mut length, .. }) = output.batch.pop()
         {
