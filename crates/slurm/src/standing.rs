@@ -3,8 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 /// For `squeue --Format`. The path comes last, since it may hold the separator.
-pub const FIELDS: &str =
-    "State:|,RestartCnt:|,Requeue:|,EndTime:|,PreemptTime:|,Reason:|,NodeList:|,StdOut:";
+pub const FIELDS: &str = "State:|,RestartCnt:|,Requeue:|,EndTime:|,PreemptTime:|,Reason:|,NodeList:|,BatchHost:|,StdOut:";
 
 const FINAL_STATES: &str =
     "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY";
@@ -32,6 +31,8 @@ pub struct Facts {
     pub ends_at: Option<SystemTime>,
     /// In Slurm's notation, such as `n[1-4]`.
     pub nodes: String,
+    /// Where the batch script was started. With `--no-kill` the job outlives that node.
+    pub batch_host: String,
     /// The batch script's standard output, maybe with patterns such as `%j` left in.
     pub output: String,
 }
@@ -46,14 +47,16 @@ impl Facts {
             is_preempted: false,
             ends_at: None,
             nodes: String::new(),
+            batch_host: String::new(),
             output: String::new(),
         }
     }
 
     /// Reads a line of [`FIELDS`], for the allocation that followed `own_restarts` requeues.
     pub(crate) fn parse(line: &str, own_restarts: u32) -> Option<Self> {
-        let fields: Vec<_> = line.splitn(8, '|').map(str::trim).collect();
-        let [state, restarts, requeue, end, preempted, reason, nodes, output] = fields[..] else {
+        let fields: Vec<_> = line.splitn(9, '|').map(str::trim).collect();
+        let [state, restarts, requeue, end, preempted, reason, nodes, host, output] = fields[..]
+        else {
             return None;
         };
         let (end, preempted) = (end.parse::<u64>().ok(), preempted.parse::<u64>().ok());
@@ -77,6 +80,7 @@ impl Facts {
             is_preempted: preempted.is_some(),
             ends_at: end.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(it))),
             nodes: nodes.to_owned(),
+            batch_host: host.to_owned(),
             output: output.to_owned(),
         })
     }
@@ -88,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_running_job_is_read_whole() {
-        let facts = Facts::parse("RUNNING|2|0|1000|N/A|None|n[1,3]|/a|b.out", 2).unwrap();
+        let facts = Facts::parse("RUNNING|2|0|1000|N/A|None|n[1,3]|n1|/a|b.out", 2).unwrap();
         let expected = Facts {
             standing: Standing::Running,
             has_left_queue: false,
@@ -96,6 +100,7 @@ mod tests {
             is_preempted: false,
             ends_at: Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1000)),
             nodes: "n[1,3]".to_owned(),
+            batch_host: "n1".to_owned(),
             output: "/a|b.out".to_owned(),
         };
         assert_eq!(facts, expected);
@@ -105,12 +110,12 @@ mod tests {
     #[test]
     fn the_reasons_for_completing_are_told_apart() {
         for (line, standing) in [
-            ("COMPLETING|0|1|1000|N/A|None|n1|", Standing::Over),
-            ("COMPLETING|0|1|1000|N/A|TimeLimit|n1|", Standing::Expired),
-            ("COMPLETING|0|1|1000|1000|None|n1|", Standing::Expired),
-            ("COMPLETING|0|1|1000|990|None|n1|", Standing::Over),
-            ("COMPLETING|1|1|1000|N/A|None|n1|", Standing::Requeued),
-            ("RUNNING|1|1|NONE|N/A|None|n2|", Standing::Requeued),
+            ("COMPLETING|0|1|1000|N/A|None|n1|n1|", Standing::Over),
+            ("COMPLETING|0|1|1000|N/A|TimeLimit|n1|n1|", Standing::Expired),
+            ("COMPLETING|0|1|1000|1000|None|n1|n1|", Standing::Expired),
+            ("COMPLETING|0|1|1000|990|None|n1|n1|", Standing::Over),
+            ("COMPLETING|1|1|1000|N/A|None|n1|n1|", Standing::Requeued),
+            ("RUNNING|1|1|NONE|N/A|None|n2|n2|", Standing::Requeued),
         ] {
             assert_eq!(Facts::parse(line, 0).unwrap().standing, standing, "{line}");
         }

@@ -66,3 +66,17 @@ fn a_supervisor_that_is_cut_off_resigns_and_its_job_goes_on_with_fewer_nodes() {
     batch.wait_for_state("1", "RUNNING 1");
     batch.ends_well("COMPLETED 1");
 }
+
+#[test]
+fn a_job_is_requeued_although_its_supervisor_finished_while_it_was_cut_off() {
+    let Some(batch) = Batch::submit(2, &[], &["--nodes=1-2", "--no-kill"], SCRIPT) else { return };
+    batch.get_past_a_checkpoint();
+    batch.cluster.cut_off("n1");
+    batch.site.open("b1");
+    // On a slow machine it resigns first.
+    batch.wait("the script to end", || {
+        batch.read("out").contains("ends") || batch.field("1", "RestartCnt:") == "1"
+    });
+    batch.mark_down("n1");
+    batch.ends_well("COMPLETED 1");
+}

@@ -113,3 +113,19 @@ fn a_changed_file_that_is_too_large_to_copy_must_not_be_overwritten() {
     assert!(said.contains("has overwritten") && !said.contains("belay resume"), "{said}");
     assert_eq!(batch.results("out"), "a 4\n");
 }
+
+#[test]
+fn a_finished_steps_file_that_is_too_large_to_copy_outlives_an_rm() {
+    let script = "rm -rf first; mkdir first; cd first; echo 1 > state; truncate -s 200M state
+        belay run --dir ../job ../stage a 0; cd ..
+        head -n 1 first/state > state; belay run ./stage b 1; head -n 1 first/state
+        stat -c '%h link' first/state";
+    let Some(batch) = Batch::submit(1, &[], &[], script) else { return };
+    batch.wait_at("b0");
+    batch.wait_for_a_step();
+    batch.run("scancel", &["--signal=TERM", "1"]).success();
+    batch.wait_for_state("1", "PENDING 1");
+    batch.site.open("b0");
+    batch.wait_for_state("1", "COMPLETED 1");
+    assert_eq!(batch.results("out"), "a 4\nb 13\nb 41\n4\n1 link\n");
+}

@@ -47,14 +47,26 @@ fn a_preempted_job_uses_its_grace_time_and_comes_back() {
 }
 
 #[test]
-fn a_suspension_longer_than_a_lease_is_no_failure() {
-    let Some(batch) = Batch::submit(2, &[], &["-N2"], SCRIPT) else { return };
+fn neither_a_warning_to_the_script_nor_a_suspension_longer_than_a_lease_is_a_failure() {
+    let script = "echo 1 > state; exec belay run ./stage a 1";
+    let Some(batch) = Batch::submit(2, &[], &["-N2"], script) else { return };
     batch.wait_at("a0");
+    batch.run("scancel", &["--batch", "--signal=USR1", "1"]).success();
     batch.cluster.administer("login", "scontrol suspend 1; sleep 6");
     assert_eq!(batch.run("belay", &["status", "--json"]).json()["state"], "running");
     batch.cluster.administer("login", "scontrol resume 1");
     batch.site.open("a0");
     batch.wait_for_state("1", "COMPLETED 0");
-    assert_eq!(batch.results("out"), WHOLE);
+    assert_eq!(batch.results("out"), "a 4\na 14\n");
     assert_eq!(batch.run("belay", &["status", "--json"]).json()["restarts"], 0);
+}
+
+#[test]
+fn a_step_that_cannot_start_because_its_allocation_is_over_does_not_return() {
+    let script = r#"trap '' TERM; echo 1 > state
+        [ -n "$SLURM_RESTART_COUNT" ] || scontrol requeue $SLURM_JOB_ID
+        belay run ./stage a 0; echo $? >> codes"#;
+    let Some(batch) = Batch::submit(2, &[], &["-N2"], script) else { return };
+    batch.wait_for_state("1", "COMPLETED 1");
+    assert_eq!([batch.results("out"), batch.read("codes")], ["a 4\n", "0\n"]);
 }

@@ -61,6 +61,11 @@ impl Entry {
         self.path.to_os().into()
     }
 
+    /// Whether this file is as the step left its own.
+    pub fn is_at(&self, path: &Path) -> bool {
+        fs::metadata(path).is_ok_and(|found| Some(Stamp::of(&found)) == self.stamp)
+    }
+
     fn key(&self) -> String {
         format!("{:016x}", xxh3_64(self.path.to_os().as_bytes()))
     }
@@ -101,7 +106,7 @@ impl Copies {
         (fs::metadata(&path).ok()?.len() == entry.stamp?.bytes).then_some(path)
     }
 
-    /// A second name for the file itself, while the step is unfinished.
+    /// A second name for the file itself, while this step or a later one is unfinished.
     pub fn link(&self, entry: &Entry) -> Option<PathBuf> {
         Some(self.files.join(entry.link_name())).filter(|path| path.exists())
     }
@@ -188,6 +193,19 @@ impl Copies {
     pub fn keep_exact(&self, epoch: Epoch) -> io::Result<()> {
         let list = self.list();
         self.keep_only(list.entries.iter().filter(|entry| entry.is_exact && list.epoch == epoch))
+    }
+
+    /// The files that have no copy.
+    pub fn uncopied(&self) -> impl Iterator<Item = Entry> {
+        let entries = self.list().entries.into_iter();
+        entries.filter(|entry| entry.stamp.is_some() && self.copy(entry).is_none())
+    }
+
+    /// For a finished step, of the files that are still as it left them.
+    pub fn link_uncopied(&self) {
+        for entry in self.uncopied().filter(|entry| entry.is_at(&entry.path())) {
+            let _ = fs::hard_link(entry.path(), self.files.join(entry.link_name()));
+        }
     }
 
     /// They would keep the space of files that the script deletes.

@@ -193,6 +193,7 @@ mod tests {
             is_preempted: false,
             ends_at: None,
             nodes: String::new(),
+            batch_host: String::new(),
             output: String::new(),
         };
         let with = |standing| Facts { standing, ..running.clone() };

@@ -18,6 +18,8 @@ use crate::words::cannot;
 const STEPS: &str = "steps";
 /// One file for each step that is under way.
 const ACTIVE: &str = "active";
+/// One file for each finished step that has files without a copy.
+const UNCOPIED: &str = "uncopied";
 /// Names the job and the process of its first script.
 const ORIGIN: &str = "origin";
 
@@ -50,7 +52,7 @@ impl Ledger {
             if allocation.restarts == 0 {
                 ledger.begin(script)?;
             }
-            [STEPS, ACTIVE].iter().try_for_each(|name| make(&ledger.path.join(name)))?;
+            [STEPS, ACTIVE, UNCOPIED].iter().try_for_each(|name| make(&ledger.path.join(name)))?;
             ledger.mark(Mark::Begun)
         };
         prepare().map_err(cannot("write to", &ledger.path))?;
@@ -82,6 +84,15 @@ impl Ledger {
 
     pub fn steps(&self) -> PathBuf {
         self.path.join(STEPS)
+    }
+
+    pub fn note_uncopied(&self, step: &Path) -> io::Result<()> {
+        let name = step.file_name().unwrap_or_default();
+        private_file().open(self.path.join(UNCOPIED).join(name)).map(drop)
+    }
+
+    pub fn steps_with_uncopied(&self) -> impl Iterator<Item = PathBuf> {
+        names(&self.path.join(UNCOPIED)).map(|name| self.steps().join(name))
     }
 
     pub fn mark(&self, mark: Mark) -> io::Result<()> {

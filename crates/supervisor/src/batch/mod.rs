@@ -17,6 +17,7 @@ mod watch;
 use std::ffi::OsString;
 
 use belay_control::Problem;
+use belay_slurm::{Allocation, Error, Standing};
 
 use self::ledger::Mark;
 pub use self::ledger::sweep;
@@ -55,10 +56,11 @@ fn perform(
         (_, None) => begin(Some(step.clone())),
     };
     let record = step.record().unwrap_or_default();
-    // A command that is refused before it has a job fails like any other.
+    // A command that is refused before it has a job fails like any other, unless `srun` failed
+    // because the allocation is over or out of reach.
     let may_return = match outcome {
         Ok(_) => record.end.is_some(),
-        Err(_) => record.job.is_none() && !step.is_repeat,
+        Err(_) => record.job.is_none() && !step.is_repeat && is_undisturbed(ledger.allocation),
     };
     if may_return && !is_too_late && !ledger.is_superseded() {
         ledger.set_active(false);
@@ -66,4 +68,11 @@ fn perform(
     }
     leaving::leave(&step, outcome.as_ref().err());
     Ok(outcome.unwrap_or(1))
+}
+
+fn is_undisturbed(allocation: Allocation) -> bool {
+    match allocation.facts() {
+        Ok(facts) => facts.standing == Standing::Running,
+        Err(error) => !matches!(error, Error::Unreachable),
+    }
 }

@@ -37,29 +37,37 @@ impl Rerun {
         let mut later = None;
         for entry in copies.list().entries {
             let (path, Some(stamp)) = (entry.path(), entry.stamp) else { continue };
-            let found = fs::metadata(&path).ok();
-            if found.as_ref().map(Stamp::of) == Some(stamp) {
+            if entry.is_at(&path) {
                 continue;
             }
+            let found = fs::metadata(&path).ok();
             let later: &Vec<_> = later.get_or_insert_with(|| later_files(ledger));
             let mut later = later.iter().filter(|(other, _)| *other == path).peekable();
             let (comes_again, can_return) = (later.peek().is_some(), later.all(|(_, can)| *can));
             let is_touched = found.as_ref().is_some_and(|found| self.has_touched(found));
-            let Some(copy) = copies.copy(&entry) else {
+            let (copy, link) = (copies.copy(&entry), copies.link(&entry));
+            let Some(source) = copy.clone().or(link.filter(|link| entry.is_at(link))) else {
                 if is_touched && !comes_again {
                     return Err(overwritten(&path));
+                } else if found.is_none() && !comes_again {
+                    say(&format!("{}, which a finished step wrote, is gone", path.display()));
                 }
                 continue;
             };
             let restore = || {
                 // What has been added may be another job's, as in a table that an array fills.
-                if !can_return || !comes_again && found.is_some() && extends(&path, &copy)? {
+                if !can_return
+                    || !comes_again && found.is_some() && copy.is_some() && extends(&path, &source)?
+                {
                     return Ok(());
                 }
                 if found.is_some() && !is_touched && !comes_again {
                     keep_aside(&path, kept)?;
                 }
-                replace(&path, |draft| fill(draft, &copy, &entry, stamp))
+                replace(&path, |draft| match copy {
+                    Some(_) => fill(draft, &source, &entry, stamp),
+                    None => fs::hard_link(&source, draft),
+                })
             };
             restore().map_err(|error| cannot_restore(&path, &error))?;
         }
@@ -102,7 +110,7 @@ impl Rerun {
             // The journal knows a file by its inode.
             let relink = |link: &Path| replace(&path, |draft| fs::hard_link(link, draft));
             match (copies.copy(&entry), copies.link(&entry)) {
-                (_, Some(link)) if held(&link) == Some(stamp) => relink(&link),
+                (_, Some(link)) if entry.is_at(&link) => relink(&link),
                 (Some(copy), Some(link)) => {
                     fill(&link, &copy, &entry, stamp).and_then(|()| relink(&link))
                 }
@@ -136,9 +144,12 @@ fn keep_aside(path: &Path, kept: &Path) -> io::Result<()> {
     let (mut copy, name) = tempfile::Builder::new().prefix(&prefix).tempfile_in(kept)?.keep()?;
     io::copy(&mut File::open(path)?, &mut copy)?;
     let (path, name) = (path.display(), name.display());
-    let notice = format!("{path} is put back as a finished step left it; {name} is what it held");
-    let _ = writeln!(io::stderr(), "belay: {notice}");
+    say(&format!("{path} is put back as a finished step left it; {name} is what it held"));
     Ok(())
+}
+
+fn say(notice: &str) {
+    let _ = writeln!(io::stderr(), "belay: {notice}");
 }
 
 /// Gives `path` to the file that `create` makes, and leaves the old file as it is under other names.

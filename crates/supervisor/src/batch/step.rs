@@ -106,6 +106,8 @@ impl Step {
             let (name, input_offset) = (Text::new(job.given_name()), input::spooled_bytes(job));
             self.amend(|record| record.job = Some(StepJob { name, token, input_offset }))?;
         }
+        // If this step is interrupted, an `rm` at the script's top must not cost them their results.
+        self.ledger.steps_with_uncopied().for_each(|step| Copies::of(&step).link_uncopied());
         let path = self.path.join(OUTPUT);
         Transcript::open(&path).map_err(cannot("write", &path))
     }
@@ -209,6 +211,13 @@ impl Step {
         self.amend(|record| record.end = Some(StepEnd { exit_code, input_bytes }))?;
         self.after_commit();
         self.copies().drop_links();
+        if self.copies().uncopied().next().is_some() {
+            self.ledger.note_uncopied(&self.path).map_err(cannot("write to", &self.path))?;
+        }
+        let is_last = self.ledger.active_steps().len() <= 1;
+        for copies in self.ledger.steps_with_uncopied().map(|step| Copies::of(&step)) {
+            if is_last { copies.drop_links() } else { copies.link_uncopied() }
+        }
         copied.map_err(cannot("write to", &self.path))
     }
 }

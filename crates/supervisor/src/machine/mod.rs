@@ -152,7 +152,7 @@ impl Machine {
             Input::Request(client, request) => self.on_request(client, request),
             Input::Interrupt => self.on_interrupt(),
             Input::Terminate(signal) => self.terminate(signal, &strikes::signal_name(signal)),
-            Input::Preempted => self.terminate(libc::SIGTERM, "the job is being preempted"),
+            Input::Preempted => self.terminate(libc::SIGTERM, "Slurm is ending the allocation"),
             Input::EndsAt(at) => self.ends_at = Some(at),
             Input::Reserved(outcome) => self.on_reserved(outcome),
             Input::Committed(outcome) => self.on_committed(outcome),
