@@ -5,115 +5,17 @@
 //! lane's claim word settles who copies that half. Fresh memory holds no ticket, so an invitation
 //! that is sent again after a restore cannot be taken up.
 
+use super::Engine;
+use super::long::{Fetch, Stage, find};
 use super::sending::Outgoing;
-use super::{Engine, Pair};
 use crate::frame::{Frame, Share, TransferId};
 use crate::layout::LINE_BYTES;
 use crate::matching::{Body, Held, Target};
-use crate::note::Note;
 use crate::{Address, Completion, Machine, News, Outcome, Peer, Region};
 
 /// The receiver copies this much more than half, in the time that the invitation and its answer
 /// take to travel.
 const RECEIVER_LEAD_BYTES: usize = 4 << 10;
-
-/// A long send that is not yet `Done`.
-#[derive(Clone)]
-pub(super) struct Announced<C> {
-    pub id: TransferId,
-    pub payload: Region,
-    pub context: C,
-}
-
-/// A long receive that has its message but not yet all the bytes.
-#[derive(Clone)]
-pub(super) struct Fetch<C> {
-    id: TransferId,
-    source: Address,
-    target: Target<C>,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    /// To be copied from the start, as soon as the sender can be reached.
-    Due,
-    /// The sender is writing its share.
-    Shared {
-        ticket: u64,
-    },
-    /// The bytes come in frames.
-    Pulled {
-        position: usize,
-    },
-    /// The bytes come over a connection, on which those up to `promised` are due.
-    Streamed {
-        position: usize,
-        promised: usize,
-    },
-    Whole,
-}
-
-impl<C> Fetch<C> {
-    pub fn is_due(&self) -> bool {
-        self.stage == Stage::Due
-    }
-
-    /// A share written around the time of the snapshot may be missing from the image, and a
-    /// peer that was behind a connection may now be on this node.
-    pub fn restart(&mut self) {
-        if matches!(self.stage, Stage::Shared { .. } | Stage::Streamed { .. }) {
-            self.stage = Stage::Due;
-        }
-    }
-
-    /// The note that asks for the missing bytes, unless this connection has carried it.
-    pub fn ask(&mut self) -> Option<Note> {
-        let Stage::Streamed { promised, .. } = &mut self.stage else { return None };
-        let start = std::mem::replace(promised, self.target.stored.length);
-        (start < *promised).then_some(Note::Want { id: self.id, start, length: *promised - start })
-    }
-
-    pub fn ask_again(&mut self) {
-        if let Stage::Streamed { position, promised } = &mut self.stage {
-            *promised = *position;
-        }
-    }
-}
-
-impl<C> Pair<C> {
-    pub(super) fn announced_part(&self, id: TransferId, start: usize, length: usize) -> Region {
-        let payload = self.announced[find(&self.announced, id)].payload;
-        assert!(start + length <= payload.length);
-        Region { address: payload.address + start, length }
-    }
-
-    /// Says whether the first `length` bytes of a long message have a place, and are not due anyway.
-    pub(super) fn accept_lead(&mut self, id: TransferId, length: usize) -> bool {
-        let stage = Stage::Streamed { position: 0, promised: 0 };
-        let fetch = self.fetches.back_mut().filter(|fetch| {
-            fetch.id == id && fetch.stage == stage && length <= fetch.target.stored.length
-        });
-        fetch.map(|fetch| fetch.stage = Stage::Streamed { position: 0, promised: length }).is_some()
-    }
-
-    /// The index of a fetch whose bytes the sender was asked for, and how many have come.
-    fn asked_fetch(&mut self, id: TransferId) -> (usize, &mut usize) {
-        let index = self.fetches.iter().position(|fetch| fetch.id == id);
-        match index.map(|index| (index, &mut self.fetches[index].stage)) {
-            Some((index, Stage::Pulled { position } | Stage::Streamed { position, .. })) => {
-                (index, position)
-            }
-            _ => panic!("bytes of a long message came unasked"),
-        }
-    }
-
-    /// Where the next `length` bytes of a long message belong.
-    pub(super) fn bulk_window(&mut self, id: TransferId, length: usize) -> Region {
-        let (index, &mut position) = self.asked_fetch(id);
-        self.fetches[index].target.window(position, length)
-    }
-}
 
 impl<C: Copy> Engine<C> {
     #[inline(never)]
@@ -312,8 +214,4 @@ impl<C: Copy> Engine<C> {
             }
         }
     }
-}
-
-fn find<C>(announced: &std::collections::VecDeque<Announced<C>>, id: TransferId) -> usize {
-    announced.binary_search_by_key(&id, |send| send.id).expect("a send lasts until it is `Done`")
 }

@@ -1,6 +1,7 @@
 //! One rank's side of the protocol.
 
 mod direct;
+mod long;
 mod receiving;
 mod recovery;
 mod remote;
@@ -52,11 +53,11 @@ struct Pair<C> {
     is_busy: bool,
     backlog: VecDeque<sending::Outgoing<C>>,
     replies: VecDeque<sending::Reply<C>>,
-    announced: VecDeque<direct::Announced<C>>,
+    announced: VecDeque<long::Announced<C>>,
     /// The index in `readers`.
     reader: Option<usize>,
     pushed: Option<receiving::Pushed<C>>,
-    fetches: VecDeque<direct::Fetch<C>>,
+    fetches: VecDeque<long::Fetch<C>>,
 }
 
 impl<C: Copy> Engine<C> {
@@ -173,7 +174,7 @@ impl<C: Copy> Engine<C> {
             let is_stalled = self.is_stalled(peer);
             let pair = &mut self.pairs[peer];
             pair.is_busy =
-                is_stalled || pair.has_unsent() || pair.fetches.iter().any(direct::Fetch::is_due);
+                is_stalled || pair.has_unsent() || pair.fetches.iter().any(long::Fetch::is_due);
             if !pair.is_busy {
                 self.busy.swap_remove(index);
             }

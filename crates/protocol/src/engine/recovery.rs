@@ -61,7 +61,7 @@ impl<C: Copy> Engine<C> {
                 }
             }
             if Safeguard::DirectCopiesRestart.holds() {
-                pair.fetches.iter_mut().for_each(super::direct::Fetch::restart);
+                pair.fetches.iter_mut().for_each(super::long::Fetch::restart);
             }
         }
         self.publish_state(machine);

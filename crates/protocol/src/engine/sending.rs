@@ -1,7 +1,7 @@
 //! Turns messages and replies into frames, and keeps those for which the lane has no room yet.
 
 use super::Engine;
-use super::direct::Announced;
+use super::long::Announced;
 use crate::epoch::Epochs;
 use crate::frame::{Frame, TINY_BYTES, TransferId};
 use crate::matching::Target;

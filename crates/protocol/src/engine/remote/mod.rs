@@ -60,7 +60,7 @@ impl<C: Copy> Engine<C> {
     /// The machine has a new connection to `peer`, in place of any other.
     pub fn connected(&mut self, peer: Peer) {
         let pair = &mut self.pairs[peer];
-        pair.fetches.iter_mut().for_each(super::direct::Fetch::ask_again);
+        pair.fetches.iter_mut().for_each(super::long::Fetch::ask_again);
         let stream = pair.stream();
         stream.is_connected = true;
         stream.input = Input::default();
