@@ -64,9 +64,9 @@ fn neither_a_warning_to_the_script_nor_a_suspension_longer_than_a_lease_is_a_fai
 #[test]
 fn a_step_that_cannot_start_because_its_allocation_is_over_does_not_return() {
     let script = r#"trap '' TERM; echo 1 > state
-        [ -n "$SLURM_RESTART_COUNT" ] || scontrol requeue $SLURM_JOB_ID
+        [ -n "$SLURM_RESTART_COUNT" ] || { scontrol update JobId=1 EndTime=now+1; sleep 2; }
         belay run ./stage a 0; echo $? >> codes"#;
-    let Some(batch) = Batch::submit(2, &[], &["-N2"], script) else { return };
+    let Some(batch) = Batch::submit(2, &[], &["-N2", "--time=10"], script) else { return };
     batch.wait_for_state("1", "COMPLETED 1");
     assert_eq!([batch.results("out"), batch.read("codes")], ["a 4\n", "0\n"]);
 }

@@ -15,6 +15,7 @@ mod step;
 mod watch;
 
 use std::ffi::OsString;
+use std::time::SystemTime;
 
 use belay_control::Problem;
 use belay_slurm::{Allocation, Error, Standing};
@@ -72,7 +73,11 @@ fn perform(
 
 fn is_undisturbed(allocation: Allocation) -> bool {
     match allocation.facts() {
-        Ok(facts) => facts.standing == Standing::Running,
+        // Slurm starts no step past the time limit, although it ends the job up to 30 s later.
+        Ok(facts) => {
+            facts.standing == Standing::Running
+                && facts.ends_at.is_none_or(|end| SystemTime::now() < end)
+        }
         Err(error) => !matches!(error, Error::Unreachable),
     }
 }
