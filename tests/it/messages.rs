@@ -1,5 +1,7 @@
 //! Every kind of MPI message crosses the provider intact, also across checkpoints and kills.
 
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use crate::harness::{Flavor, Launch, Mpi, Site};
@@ -79,10 +81,18 @@ pub fn rank_1_sleeps(waiter: Launch) {
     job.wait_at("ready");
     job.open("ready");
     job.wait_for_output("rank 0 waits at gate release");
-    let path = format!("/proc/{}/syscall", job.rank_process(1).unwrap().pid);
-    let futex_call = format!("{} ", libc::SYS_futex);
-    let is_asleep = || std::fs::read_to_string(&path).unwrap().starts_with(&futex_call);
-    job.wait_for("rank 1 to sleep", || is_asleep().then_some(()));
+    let pid = job.rank_process(1).unwrap().pid;
+    // A rank that is thought to be only testing takes naps of some microseconds.
+    job.wait_for("rank 1 to sleep", || futex_timeout_ns(pid).filter(|&it| it == 2_000_000));
     job.open("release");
     job.finish().success();
+}
+
+/// The nanoseconds in the timeout of the futex call that the process's main thread is in.
+fn futex_timeout_ns(pid: i32) -> Option<u64> {
+    let call = fs::read_to_string(format!("/proc/{pid}/syscall")).ok()?;
+    let timeout = call.strip_prefix(&format!("{} ", libc::SYS_futex))?.split(" 0x").nth(3)?;
+    let (address, mut bytes) = (u64::from_str_radix(timeout, 16).ok()? + 8, [0; 8]);
+    File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut bytes, address).ok()?;
+    Some(u64::from_ne_bytes(bytes))
 }

@@ -6,6 +6,10 @@ int main(void) {
     gate("ready");
     if (rank == 0)
         gate("release");
-    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    // The hardest wait to recognise: MPICH's is not on the stack.
+    MPI_Waitall(1, &request, &status);
     MPI_Finalize();
 }

@@ -40,11 +40,12 @@ struct Walk<'a> {
 }
 
 impl Callers {
-    pub fn include_blocking_call(&mut self) -> bool {
+    /// `None` if no MPI function is on the stack, which one that ends in a jump has left.
+    pub fn include_blocking_call(&mut self) -> Option<bool> {
         let mut walk = Walk { callers: self, frames: 0, found: Function::NotMpi };
         // SAFETY: `visit` expects a `Walk`, and this one outlives the call.
         unsafe { _Unwind_Backtrace(visit, (&raw mut walk).cast()) };
-        walk.found == Function::Blocking
+        (walk.found != Function::NotMpi).then_some(walk.found == Function::Blocking)
     }
 }
 
@@ -90,6 +91,6 @@ mod tests {
         assert_eq!(classify("PMPI_Testsome"), Function::Testing);
         assert_eq!(classify("MPI_Iprobe"), Function::Testing);
         assert_eq!(classify("MPIR_Wait"), Function::NotMpi);
-        assert!(!Callers::default().include_blocking_call());
+        assert_eq!(Callers::default().include_blocking_call(), None);
     }
 }

@@ -35,6 +35,7 @@ pub struct Idleness {
     fruitless_polls: u32,
     is_only_testing: bool,
     yields_since_look: u32,
+    polls_at_mpi_yield: Option<u32>,
     may_have_sleepers: bool,
     callers: Callers,
 }
@@ -76,7 +77,11 @@ pub fn yield_processor() {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     if shares_cores() && node::is_in_use() {
         MPI_YIELDS.store(true, Ordering::Relaxed);
-        return node::with(|node| node.plan_rest(POLLS_BEFORE_YIELD)).take();
+        let rest = node::with(|node| {
+            node.idleness.polls_at_mpi_yield = Some(node.idleness.fruitless_polls);
+            node.plan_rest(POLLS_BEFORE_YIELD)
+        });
+        return rest.take();
     }
     // Threads may lose each other's counts, which does no harm.
     let calls = CALLS.load(Ordering::Relaxed).wrapping_add(1);
@@ -128,7 +133,11 @@ impl Node {
             return Rest::None;
         }
         if polls >= POLLS_BEFORE_SLEEP || idleness.yields_since_look >= YIELDS_PER_LOOK {
-            idleness.is_only_testing = !idleness.callers.include_blocking_call();
+            // MPICH's `MPI_Waitall` is not on the stack, but gives itself away by yielding.
+            let has_just_yielded = (idleness.polls_at_mpi_yield.take())
+                .is_some_and(|then| polls.wrapping_sub(then) <= POLLS_BEFORE_YIELD);
+            idleness.is_only_testing =
+                !idleness.callers.include_blocking_call().unwrap_or(has_just_yielded);
             idleness.yields_since_look = 0;
         }
         match idleness.is_only_testing {
