@@ -73,6 +73,7 @@ struct Testimony {
 
 /// A file's size at its first record, and what each node had appended at its own first.
 struct Count {
+    epoch: Epoch,
     size: u64,
     appended: HashMap<Author, u64>,
 }
@@ -113,14 +114,13 @@ impl Witnesses {
         }
     }
 
-    pub fn begin_count(&mut self, author: Author, facts: &Facts, appended: u64) {
-        let first = Count { size: facts.size, appended: HashMap::new() };
-        self.counts
-            .entry(facts.identity)
-            .or_insert(first)
-            .appended
-            .entry(author)
-            .or_insert(appended);
+    /// `author` had `appended` so much when it recorded the file in the segment of `epoch`.
+    pub fn begin_count(&mut self, author: Author, facts: &Facts, epoch: Epoch, appended: u64) {
+        let first = Count { epoch, size: facts.size, appended: HashMap::new() };
+        let count = self.counts.entry(facts.identity).or_insert(first);
+        // The node that made a file appends to it without a record until the next cut.
+        let before = if epoch == count.epoch { appended } else { 0 };
+        count.appended.entry(author).or_insert(before);
     }
 
     /// A node cannot tell its peers' changes from foreign ones, but together they know how much

@@ -59,7 +59,7 @@ impl Plan {
                     (Kind::Sighting, Ok(sighting)) => witnesses.add_evicted(*author, sighting),
                     (Kind::State, _) => {
                         witnesses.compare(*author, facts);
-                        witnesses.begin_count(*author, facts, record.header.length);
+                        witnesses.begin_count(*author, facts, number, record.header.length);
                     }
                     (Kind::Remove, _) => witnesses.compare(*author, facts),
                     _ => {}

@@ -101,6 +101,16 @@ fn racing_nodes_are_undone_across_a_cut_that_they_do_not_wait_for() {
 }
 
 #[test]
+fn a_log_that_one_node_has_made_and_all_append_to_is_not_foreign() {
+    let cluster = Cluster::on(MEMORY, MEMORY, 2);
+    for epoch in [1, 2] {
+        [0, 1, 0, 0].iter().for_each(|&node| cluster[node].append("log", "line\n"));
+        cluster.commit(epoch);
+    }
+    cluster.roll_back(0);
+}
+
+#[test]
 fn one_nodes_writes_are_not_foreign_to_another_but_a_strangers_are() {
     let cluster = Cluster::on(MEMORY, MEMORY, 3);
     cluster[0].plant("log", "start\n");
