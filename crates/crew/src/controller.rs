@@ -12,7 +12,7 @@ use rustix::process::Pid;
 
 use crate::agent::{Agent, Reaper};
 use crate::lines::{self, Reception};
-use crate::link::Link;
+use crate::link::{Link, Links};
 use crate::messages::{Down, Line, Member, Parting, Report, Term, Up};
 use crate::relay::{Action, Input, Relay};
 
@@ -34,6 +34,7 @@ pub enum Letter {
 pub struct Post {
     letters: Sender<(Letter, bool)>,
     pace: SyncSender<()>,
+    pub links: Links,
 }
 
 impl Post {
@@ -91,7 +92,7 @@ impl Station {
             agents_started: 0,
             reaper: None,
             is_congested: false,
-            post: Post { letters: sender, pace: pacer },
+            post: Post { letters: sender, pace: pacer, links: Links::default() },
             letters,
             pace,
         }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use belay_control::node::Secret;
 use belay_control::stream;
@@ -20,6 +20,9 @@ use crate::relay::Input;
 /// dead one. The relay gives up on a controller that stays busy.
 const PATIENCE: Patience =
     Patience { connection: Duration::from_secs(2), answer: Duration::from_secs(120) };
+/// How long a caller that reaches nobody takes itself for the one that is cut off. It is about as
+/// long as the others wait for it.
+const ISOLATION_PATIENCE: Duration = Duration::from_secs(10);
 /// A controller that hangs up this often in a row, with nothing said, has another parent.
 const MAX_FRUITLESS_CALLS: u32 = 5;
 
@@ -27,16 +30,27 @@ const MAX_FRUITLESS_CALLS: u32 = 5;
 pub const CONTROLLER_GONE: &str = "its controller has gone";
 
 pub fn call(line: Line, term: Term, member: Member, secret: Secret, post: Post) -> Link {
-    let link = Link::default();
+    let link = post.links.add();
     let reader = link.clone();
     thread::spawn(move || {
         let calls = std::cell::Cell::new(0);
-        let connect = |_| {
+        let connect = |need| {
             calls.set(calls.get() + 1);
             if calls.get() > MAX_FRUITLESS_CALLS {
                 return Err(io::Error::other("its controller keeps hanging up"));
             }
-            let mut socket = dial(&member.address, &secret, PATIENCE).map_err(|error| {
+            let first_try = Instant::now();
+            let dialled = loop {
+                let this_try = Instant::now();
+                match dial(&member.address, &secret, PATIENCE) {
+                    Err(DialError::Unreachable { .. })
+                        if need != Need::First
+                            && !post.links.has_any_held_since(this_try)
+                            && first_try.elapsed() < ISOLATION_PATIENCE => {}
+                    dialled => break dialled,
+                }
+            };
+            let mut socket = dialled.map_err(|error| {
                 io::Error::other(match error {
                     DialError::Closed(_) => CONTROLLER_GONE.to_owned(),
                     error if calls.get() == 1 => error.to_string(),
@@ -82,7 +96,7 @@ impl Reception {
         let Ok(term) = stream::receive::<Term>(&mut socket) else { return };
         let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
         if parent.as_ref().is_none_or(|old| old.term < term) {
-            let (link, (connections, queue)) = (Link::default(), mpsc::channel());
+            let (link, (connections, queue)) = (self.post.links.add(), mpsc::channel());
             self.post.send(Letter::NewParent(term.clone(), link.clone()));
             let (reader, post, own) = (link.clone(), self.post.clone(), term.clone());
             thread::spawn(move || listen(&own, reader, &queue, &post));

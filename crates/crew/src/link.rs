@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufReader, Read};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use belay_control::stream;
 use rustix::net::{self, SendFlags, sockopt};
@@ -28,6 +28,7 @@ pub struct Link(Arc<Mutex<Outgoing>>);
 #[derive(Default)]
 struct Outgoing {
     socket: Option<Arc<TcpStream>>,
+    connected_at: Option<Instant>,
     unconfirmed: VecDeque<u8>,
     /// How much of that is on the present connection.
     in_flight: usize,
@@ -100,6 +101,30 @@ impl Link {
     }
 }
 
+/// All of one controller's links.
+#[derive(Clone, Default)]
+pub struct Links(Arc<Mutex<Vec<Link>>>);
+
+impl Links {
+    pub fn add(&self) -> Link {
+        let (link, mut all) = (Link::default(), self.all());
+        all.retain(|link| !link.is_closed());
+        all.push(link.clone());
+        link
+    }
+
+    /// Whether one connection has lasted since then, which shows that this node is on the network.
+    pub fn has_any_held_since(&self, then: Instant) -> bool {
+        self.all().iter().map(Link::outgoing).any(|outgoing| {
+            outgoing.socket.is_some() && outgoing.connected_at.is_some_and(|at| at <= then)
+        })
+    }
+
+    fn all(&self) -> MutexGuard<'_, Vec<Link>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// Why a connection is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -136,6 +161,7 @@ impl<F: FnMut(Need) -> io::Result<TcpStream>> Incoming<F> {
         let news = theirs.saturating_sub(outgoing.confirmed);
         outgoing.confirm(usize::try_from(news).map_err(io::Error::other)?);
         (outgoing.socket, outgoing.in_flight) = (Some(Arc::new(socket.try_clone()?)), 0);
+        outgoing.connected_at = Some(Instant::now());
         outgoing.pump();
         (self.socket, self.frame_left, self.unconfirmed) = (Some(BufReader::new(socket)), 0, 0);
         Ok(())

@@ -34,6 +34,19 @@ fn a_node_that_is_cut_off_has_ended_its_ranks_before_they_are_replaced() {
 }
 
 #[test]
+fn a_supervisor_that_is_cut_off_for_a_while_does_not_blame_its_nodes() {
+    let Some(cluster) = Cluster::with_ssh(2) else { return };
+    let job =
+        ring_past_a_checkpoint(&cluster, &need!(Flavor::Mpich5), 2, &["--hosts", "n1:1,n2:1"]);
+    cluster.cut_off("login");
+    cluster.administer("n1", "while ps -e -o comm= | grep -q ring; do sleep 0.1; done");
+    cluster.reconnect("login");
+    job.wait_recovered(1);
+    assert_eq!(hosts(&job), ["n1", "n2"]);
+    finish_ring(job, 1);
+}
+
+#[test]
 fn of_two_nodes_that_cannot_reach_each_other_one_is_left() {
     let Some(cluster) = Cluster::with_ssh(2) else { return };
     cluster.administer("n1", "ip route add unreachable $(getent hosts n2 | cut -d' ' -f1)");
