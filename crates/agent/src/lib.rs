@@ -10,6 +10,7 @@ mod checkpoint;
 mod environment;
 mod files;
 mod gather;
+mod half_line;
 mod halt;
 mod input;
 mod launch;

@@ -18,10 +18,11 @@ use rustix::process::{self, Resource, Rlimit};
 use crate::checkpoint::Checkpoints;
 use crate::environment::Place;
 use crate::gather::Gathers;
+use crate::half_line::HalfLine;
 use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
 use crate::recovery::Recovery;
-use crate::slot::Slot;
+use crate::slot::{Outlet, Slot};
 use crate::storage::Storage;
 use crate::wiring::Wiring;
 use crate::{cannot, system};
@@ -185,7 +186,8 @@ impl<'a> Node<'a> {
 
     pub fn serve(&mut self) -> Result<(), Problem> {
         while !self.is_orphaned {
-            let deadline = [self.tend_checkpoints(), self.tend_halt()].into_iter().flatten().min();
+            let deadlines = [self.tend_checkpoints(), self.tend_halt(), self.tend_half_lines()];
+            let deadline = deadlines.into_iter().flatten().min();
             for source in self.wait(deadline).map_err(cannot("wait for the ranks"))? {
                 match source {
                     Source::Letters => {
@@ -274,13 +276,39 @@ impl<'a> Node<'a> {
             return false;
         }
         match &mut slot.muted {
-            None => self.tell(Event::Output { rank, stream, bytes }),
+            None => {
+                slot.outlets[outlet].half_line.note(&bytes);
+                self.tell(Event::Output { rank, stream, bytes });
+            }
             Some(end) => {
                 end.extend(bytes);
                 end.drain(..end.len().saturating_sub(MUTED_BYTES));
             }
         }
         true
+    }
+
+    /// Has the half lines shown that have waited long enough, and says when to look again.
+    fn tend_half_lines(&mut self) -> Option<Instant> {
+        let (now, mut next) = (Instant::now(), None);
+        for (&rank, slot) in &mut self.slots {
+            let is_read = !self.holds_output && !slot.is_parked;
+            for Outlet { stream, reader, half_line, .. } in &mut slot.outlets {
+                // This agent may have been held up itself, and the rest be waiting for it.
+                if half_line.due(now, is_read).is_some_and(|due| due <= now)
+                    && rustix::io::ioctl_fionread(&*reader).unwrap_or(0) == 0
+                {
+                    *half_line = HalfLine::default();
+                    self.supervisor.tell(&Event::Output {
+                        rank,
+                        stream: *stream,
+                        bytes: Vec::new(),
+                    });
+                }
+                next = next.into_iter().chain(half_line.due(now, is_read)).min();
+            }
+        }
+        next
     }
 
     /// Passes on all that a rank has written so far.

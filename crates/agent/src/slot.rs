@@ -15,6 +15,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
+use crate::half_line::HalfLine;
 use crate::input::Input;
 
 pub struct Slot {
@@ -73,6 +74,7 @@ pub struct Outlet {
     pub stream: Stream,
     pub reader: OwnedFd,
     pub writer: OwnedFd,
+    pub half_line: HalfLine,
 }
 
 impl Outlet {
@@ -81,7 +83,7 @@ impl Outlet {
         let pipe = || pipe_with(PipeFlags::CLOEXEC);
         let make = |stream, (reader, writer): (OwnedFd, OwnedFd)| -> io::Result<Self> {
             fcntl_setfl(&reader, OFlags::NONBLOCK)?;
-            Ok(Self { stream, reader, writer })
+            Ok(Self { stream, reader, writer, half_line: HalfLine::default() })
         };
         // Terminals can run out, and some containers have none.
         Ok([make(Stream::Stdout, terminal().or_else(|_| pipe())?)?, make(Stream::Stderr, pipe()?)?])

@@ -114,6 +114,7 @@ pub enum Event {
         rank: Rank,
     },
     /// After a launch, a rank's output goes on from where it was at that epoch's `Staged`.
+    /// No bytes mean that the rank is taking its time over a line, so its first half is to be shown.
     Output {
         rank: Rank,
         stream: Stream,

@@ -77,6 +77,20 @@ fn a_stalled_reader_holds_up_the_ranks_but_not_the_commands() {
     assert!((4 << 20..32 << 20).contains(&bytes), "{bytes}");
 }
 
+#[test]
+fn a_stalled_reader_tears_no_line() {
+    let reader = "{ until [ -e gate-0 ]; do sleep 0.01; done; awk 'length != 1000' | wc -l; }";
+    let job = flood_into(&Site::new(), &need!(Flavor::OpenMpi4), reader);
+    job.wait_running();
+    // Each checkpoint takes what the held ranks have written, which ends in the middle of a line.
+    for _ in 0..3 {
+        std::thread::sleep(std::time::Duration::from_millis(700));
+        job.checkpoint();
+    }
+    job.open("0");
+    job.finish().success().prints("0\n");
+}
+
 fn numbered_lines() -> String {
     (0..60_000).map(|line| format!("{line}\n")).collect()
 }

@@ -121,7 +121,6 @@ impl Driver {
     /// Gives the machine at most one input, so that its actions are done before the next.
     fn await_next(&mut self) {
         let now = Instant::now();
-        self.parts.output.flush_lingering(now);
         let deadline = self.machine.deadline().and_then(|after| self.started.checked_add(after));
         if deadline.is_some_and(|deadline| deadline <= now) {
             return self.feed(Input::Deadline);
@@ -129,10 +128,8 @@ impl Driver {
         if self.next_housekeeping <= now {
             return self.keep_house(now);
         }
-        let wake = [deadline, self.parts.output.next_flush()].into_iter().flatten();
-        if let Some(message) =
-            self.parts.mail.receive(wake.fold(self.next_housekeeping, Instant::min))
-        {
+        let wake = deadline.map_or(self.next_housekeeping, |at| at.min(self.next_housekeeping));
+        if let Some(message) = self.parts.mail.receive(wake) {
             self.on_message(message);
         }
     }

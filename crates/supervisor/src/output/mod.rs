@@ -7,17 +7,12 @@ mod sink;
 mod tape;
 mod transcript;
 
-use std::time::{Duration, Instant};
-
 use belay_control::Rank;
 use belay_control::node::Stream;
 
 pub use self::console::Console;
 use self::tape::{Position, Tape};
 pub use self::transcript::{Remains, Transcript};
-
-/// How long half a line waits for its other half.
-const LINGER: Duration = Duration::from_millis(500);
 
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
@@ -29,8 +24,6 @@ pub struct Output {
     tapes: Vec<[Tape; 2]>,
     /// Where each rank was at its latest snapshot.
     marks: Positions,
-    /// No half line is due before this.
-    next_flush: Option<Instant>,
 }
 
 impl Output {
@@ -40,22 +33,14 @@ impl Output {
             None => Tape::new(stream, console.shown(rank, stream)),
         };
         let tapes = (0..ranks).map(|rank| STREAMS.map(|stream| tape(rank, stream))).collect();
-        Self {
-            console,
-            tapes,
-            marks: vec![Default::default(); ranks as usize],
-            next_flush: Some(Instant::now() + LINGER),
-        }
+        Self { console, tapes, marks: vec![Default::default(); ranks as usize] }
     }
 
+    /// With no bytes, shows the half line that is waiting.
     pub fn add(&mut self, rank: Rank, stream: Stream, bytes: &[u8]) {
         let tape = &mut self.tapes[rank as usize][stream as usize];
-        let now = Instant::now();
-        let lines = tape.add(bytes, now);
+        let lines = if bytes.is_empty() { tape.flush() } else { tape.add(bytes) };
         self.console.show(rank, stream, lines, tape.shown());
-        if tape.waiting_since().is_some() {
-            self.next_flush.get_or_insert(now + LINGER);
-        }
     }
 
     pub fn mark(&mut self, rank: Rank) {
@@ -86,31 +71,11 @@ impl Output {
         }
     }
 
-    pub fn next_flush(&self) -> Option<Instant> {
-        self.next_flush
-    }
-
-    /// Shows the half lines that have waited long enough.
-    pub fn flush_lingering(&mut self, now: Instant) {
-        if self.next_flush.is_some_and(|due| due <= now) {
-            self.flush_where(|since| since + LINGER <= now);
-        }
-    }
-
     pub fn flush_all(&mut self) {
-        self.flush_where(|_| true);
-    }
-
-    fn flush_where(&mut self, is_due: impl Fn(Instant) -> bool) {
         for (rank, tapes) in (0..).zip(&mut self.tapes) {
             for (stream, tape) in STREAMS.into_iter().zip(tapes) {
-                if tape.waiting_since().is_some_and(&is_due) {
-                    let bytes = tape.flush();
-                    self.console.show(rank, stream, bytes, tape.shown());
-                }
+                self.console.show(rank, stream, tape.flush(), tape.shown());
             }
         }
-        let waiting = self.tapes.iter().flatten().filter_map(Tape::waiting_since);
-        self.next_flush = waiting.min().map(|since| since + LINGER);
     }
 }

@@ -3,8 +3,6 @@
 //! What was shown is skipped by lines, not bytes: a line with a timing in it comes out at another
 //! length when it is printed again.
 
-use std::time::Instant;
-
 use belay_control::node::Stream;
 use serde::{Deserialize, Serialize};
 
@@ -36,26 +34,19 @@ pub struct Tape {
     produced: Position,
     /// How far any run's output has been shown.
     shown: Position,
-    /// Half a line that follows `shown`, and when it began.
+    /// Half a line that follows `shown`.
     held: Vec<u8>,
-    held_since: Option<Instant>,
     last_words: Option<LastWords>,
 }
 
 impl Tape {
     pub fn new(stream: Stream, shown: Position) -> Self {
         let last_words = (stream == Stream::Stderr).then(LastWords::default);
-        Self {
-            produced: Position::default(),
-            shown,
-            held: Vec::new(),
-            held_since: None,
-            last_words,
-        }
+        Self { produced: Position::default(), shown, held: Vec::new(), last_words }
     }
 
     pub fn holding(self, held: Vec<u8>) -> Self {
-        Self { held_since: (!held.is_empty()).then(Instant::now), held, ..self }
+        Self { held, ..self }
     }
 
     pub fn held(&self) -> &[u8] {
@@ -70,12 +61,8 @@ impl Tape {
         self.shown
     }
 
-    pub fn waiting_since(&self) -> Option<Instant> {
-        self.held_since
-    }
-
     /// Gives what is to be shown now.
-    pub fn add(&mut self, bytes: &[u8], now: Instant) -> Vec<u8> {
+    pub fn add(&mut self, bytes: &[u8]) -> Vec<u8> {
         let rescue = |words: &mut LastWords| words.rescue(bytes, self.produced, self.shown);
         let mut showing = self.last_words.as_mut().map(rescue).unwrap_or_default();
         let new = self.skip_shown(bytes);
@@ -89,10 +76,7 @@ impl Tape {
             self.held.extend_from_slice(ready);
             showing.append(&mut self.flush());
         }
-        if !rest.is_empty() {
-            self.held.extend_from_slice(rest);
-            self.held_since.get_or_insert(now);
-        }
+        self.held.extend_from_slice(rest);
         showing
     }
 
@@ -117,7 +101,6 @@ impl Tape {
     /// Gives the half line that was held back.
     pub fn flush(&mut self) -> Vec<u8> {
         self.shown.advance(&self.held);
-        self.held_since = None;
         std::mem::take(&mut self.held)
     }
 
@@ -132,7 +115,6 @@ impl Tape {
         };
         self.held.truncate(usize::try_from(before).unwrap_or(usize::MAX));
         if self.held.is_empty() {
-            self.held_since = None;
             // A killed supervisor may have died with output that it had not shown.
             self.shown = self.shown.max(position);
         }
@@ -151,7 +133,7 @@ mod tests {
     use super::*;
 
     fn add(tape: &mut Tape, text: &str) -> String {
-        String::from_utf8(tape.add(text.as_bytes(), Instant::now())).unwrap()
+        String::from_utf8(tape.add(text.as_bytes())).unwrap()
     }
 
     #[test]
@@ -213,12 +195,12 @@ mod tests {
                     2 => shown.extend(tape.flush()),
                     _ => {
                         let end = text.len().min(offset + size);
-                        shown.extend(tape.add(&text[offset..end], Instant::now()));
+                        shown.extend(tape.add(&text[offset..end]));
                         offset = end;
                     }
                 }
             }
-            shown.extend(tape.add(&text[offset..], Instant::now()));
+            shown.extend(tape.add(&text[offset..]));
             shown.extend(tape.flush());
             prop_assert_eq!(shown, text);
         }
