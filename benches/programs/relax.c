@@ -1,5 +1,6 @@
 // relax STEPS SWEEPS: every rank has the same work. In each step it sweeps its part of a rod, swaps
-// the ends with its neighbours and joins a reduction. Rank 0 prints the seconds that the steps took.
+// the ends with its neighbours and joins a reduction. Rank 0 prints the seconds that the steps
+// took.
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>

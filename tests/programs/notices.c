@@ -1,5 +1,6 @@
-// Waits at gate "0" for a batch system's signals, of which it must notice none. Rank 0 has a handler
-// for SIGTERM. Then it checks that the same signals from anyone else have their usual effects.
+// Waits at gate "0" for a batch system's signals, of which it must notice none. Rank 0 has a
+// handler for SIGTERM. Then it checks that the same signals from anyone else have their usual
+// effects.
 #include <signal.h>
 #include <sys/wait.h>
 

@@ -1,5 +1,5 @@
-// Rank 0 sends and then stays out of MPI until rank 1 has it all, so the messages must travel alone.
-// Rank 1 does not receive before the gate opens.
+// Rank 0 sends and then stays out of MPI until rank 1 has it all, so the messages must travel
+// alone. Rank 1 does not receive before the gate opens.
 #include "testing.h"
 
 // Together more than a new socket takes, and less than the provider does.
