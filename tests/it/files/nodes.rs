@@ -87,6 +87,9 @@ fn equal_local_files_merge_and_part_for_as_long_as_they_do_not_change() {
     job.wait_at("0");
     job.stop().code(75);
 
+    // On one machine no file is local, so nothing would notice a change.
+    site.resume(&["--hosts", "localhost:3"]).finish().code(1).says("cannot both have it");
+
     // Ranks 0 and 1 are parted, and ranks 1 and 2 meet.
     let job = site.resume(&["--hosts", "n1:1,n2:2"]);
     job.wait_running();

@@ -156,6 +156,15 @@ impl Core {
             item.homes.clear();
             item.writers.retain(|rank| ranks.contains(rank));
         }
+        // A seal is only watched where the file counts as local.
+        for (path, Wanted { item, .. }) in &wanted {
+            let mut firsts = item.homes.iter().filter_map(|home| home.first().copied());
+            if let (Some(one), Some(other)) = (firsts.next(), firsts.next())
+                && self.shared.locality.scope_of(path) != Scope::Local
+            {
+                return Err(Error::Collision { path: path.clone(), ranks: [one, other] });
+            }
+        }
         Ok(wanted)
     }
 }
