@@ -13,7 +13,7 @@ use crate::PAYLOAD;
 pub const RUN_HELP: &str = "\
 Exits with the program's code, 75 when stopped with a checkpoint, or 130 after Ctrl-C.
 
-Examples:
+Example:
   belay run -n 4 --every 10m -- lmp -in melt.in
   belay run --hosts n[1-5]:16 --spares 1 -- lmp -in melt.in";
 
