@@ -32,8 +32,8 @@ use crate::remote::Caller;
 use crate::space::Space;
 use crate::words::Bytes;
 
-/// How often free space is looked at.
-const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+/// Free space is looked at with each heartbeat, which saves waking up for it, or else this often.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Everything that a supervisor has opened before its job starts.
 pub struct Parts {
@@ -159,7 +159,7 @@ impl Driver {
         if self.parts.output.console.is_swamped() {
             self.feed(Input::OutputStuck);
         }
-        if !self.parts.store.is_deleting() && self.space.is_low() {
+        if !self.parts.store.is_deleting() && self.space.is_low(self.machine.is_writing_images()) {
             self.feed(Input::SpaceLow);
         }
     }
@@ -177,7 +177,10 @@ impl Driver {
                 self.feed(Input::EndsAt(at.saturating_duration_since(self.started)))
             }
             Message::Preempted => self.feed(Input::Preempted),
-            Message::Tenure(until) => self.crew.extend_leases(until),
+            Message::Tenure(until) => {
+                self.crew.extend_leases(until);
+                self.next_housekeeping = Instant::now();
+            }
             // The main loop asks the lock itself, before each of its steps.
             Message::Evicted => {}
             Message::Signal(libc::SIGINT) => self.feed(Input::Interrupt),
@@ -242,6 +245,7 @@ impl Driver {
                     }
                 }
                 Action::KeepOnly(epochs) => {
+                    self.space.note_images_changed();
                     if let Err(problem) = self.parts.store.keep_only(&epochs) {
                         self.say(&problem.to_string());
                     }

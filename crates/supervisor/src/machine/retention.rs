@@ -58,6 +58,11 @@ impl Machine {
         self.on_durable(epoch, problem);
     }
 
+    /// Whenever that ends, [`Action::KeepOnly`] follows.
+    pub fn is_writing_images(&self) -> bool {
+        self.draining.epoch.is_some() || self.checkpointing.epoch_in_flight().is_some()
+    }
+
     /// A halt calls the drain off.
     pub(super) fn forget_drain(&mut self) {
         (self.draining.epoch, self.draining.failed) = (None, None);

@@ -18,7 +18,7 @@ use crate::words::cannot;
 const REQUEST: &str = "request";
 const ANSWER: &str = "answer";
 /// Each look costs a file server a request, for as long as the job runs.
-const COLLECT_INTERVAL: Duration = Duration::from_millis(500);
+const COLLECT_INTERVAL: Duration = Duration::from_secs(1);
 const ANSWER_INTERVAL: Duration = Duration::from_millis(100);
 /// A supervisor answers a stop just after it has let go of the lock.
 const LAST_WORD_LIMIT: Duration = Duration::from_secs(3);

@@ -65,11 +65,14 @@ impl Growth {
 pub struct Space {
     directory: JobDirectory,
     growth: Growth,
+    /// Counting them takes a look at every image, so it is done only after a change.
+    image_bytes: Option<u64>,
 }
 
 impl Space {
     pub fn new(directory: &JobDirectory) -> Self {
-        let mut space = Self { directory: directory.clone(), growth: Growth::default() };
+        let mut space =
+            Self { directory: directory.clone(), growth: Growth::default(), image_bytes: None };
         space.measure();
         space
     }
@@ -77,16 +80,27 @@ impl Space {
     /// What is free, and how much of that must stay so. Nothing if the file system does not say.
     fn measure(&mut self) -> Option<(u64, u64)> {
         let room = Room::at(self.directory.path())?;
-        let images = disk_use(&layout::checkpoints(self.directory.path()));
+        let count = || disk_use(&layout::checkpoints(self.directory.path()));
+        let images = *self.image_bytes.get_or_insert_with(count);
         self.growth.observe(Instant::now(), room.free_bytes.saturating_add(images));
         Some((room.free_bytes, self.growth.reserve_bytes(room)))
     }
 
-    pub fn is_low(&mut self) -> bool {
+    pub fn note_images_changed(&mut self) {
+        self.image_bytes = None;
+    }
+
+    /// While images are being written, other files' growth cannot be told from theirs.
+    pub fn is_low(&mut self, is_writing_images: bool) -> bool {
+        if is_writing_images {
+            let room = Room::at(self.directory.path());
+            return room.is_some_and(|room| room.free_bytes < self.growth.reserve_bytes(room));
+        }
         self.measure().is_some_and(|(free, reserve)| free < reserve)
     }
 
     pub fn check(&mut self, image_bytes: u64) -> Result<(), Shortage> {
+        self.note_images_changed();
         let Some((free, reserve)) = self.measure() else { return Ok(()) };
         let missing = image_bytes.saturating_add(reserve).saturating_sub(free);
         if missing == 0 {
