@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Flavor, Job, Launch, Mpi, PATIENCE, Site, installed, program_source};
 
 /// On a busy machine, ranks that spin take ten times as long.
-const LONG_RUN: Duration = PATIENCE.saturating_mul(2);
+const LONG_RUN: Duration = PATIENCE.saturating_mul(4);
 const STEPS_A_ROW: usize = 50;
 
 pub struct Melt {
@@ -22,7 +22,9 @@ impl Melt {
         let input = program_source("melt.lmp").display().to_string();
         let arguments = ["-in", &input, "-var", "steps", &steps.to_string()].map(String::from);
         let site = Site::new();
-        let job = site.spawn(mpi.mpirun(ranks).arg("lmp").args(&arguments));
+        let mut mpirun = mpi.mpirun(ranks);
+        mpirun.args(["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1", "lmp"]);
+        let job = site.spawn(mpirun.args(&arguments));
         let outcome = job.finish_within(LONG_RUN).success();
         let table = thermodynamics(&outcome.stdout);
         assert_eq!(table.len(), 1 + steps / STEPS_A_ROW + 1, "{outcome}");
