@@ -80,3 +80,16 @@ fn a_job_is_requeued_although_its_supervisor_finished_while_it_was_cut_off() {
     batch.mark_down("n1");
     batch.ends_well("COMPLETED 1");
 }
+
+#[test]
+fn a_job_outlives_the_crash_of_its_supervisors_node_with_and_without_no_kill() {
+    for flags in [&["--nodes=1-2", "--no-kill"][..], &["--nodes=1-2"]] {
+        let Some(mut batch) = Batch::submit(2, &[], flags, SCRIPT) else { return };
+        batch.get_past_a_checkpoint();
+        batch.cluster.crash("n1");
+        batch.mark_down("n1");
+        batch.wait("a requeue", || batch.field("1", "RestartCnt:") == "1");
+        batch.wait_for_state("1", "RUNNING 1");
+        batch.ends_well("COMPLETED 1");
+    }
+}
