@@ -20,6 +20,7 @@ pub mod seating;
 #[expect(unsafe_code, reason = "it maps memory")]
 pub mod staging;
 pub mod stream;
+pub mod system;
 
 pub use problem::Problem;
 

@@ -31,8 +31,7 @@ fn examine() -> Processor {
 
 /// Refuses a processor on which the rank would crash or lose the contents of registers.
 pub fn check(needed: &Processor) -> Result<(), Problem> {
-    let (here, system) = (this_one(), rustix::system::uname());
-    let host = system.nodename().to_string_lossy();
+    let (here, host) = (this_one(), belay_control::system::host_name());
     let lacking = &needed.instruction_sets - &here.instruction_sets;
     let cause = if !lacking.is_empty() {
         let names = Vec::from_iter(lacking).join(", ");

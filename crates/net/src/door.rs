@@ -8,11 +8,12 @@ use std::thread;
 use std::time::Duration;
 
 use belay_control::node::Secret;
+use belay_control::system;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
-use crate::proof::{self, KNOCK_BYTES, Key};
+use crate::proof::{KNOCK_BYTES, Key};
 use crate::{Address, interfaces};
 
 /// Beyond this many connections that have yet to knock, the oldest is dropped. A true caller
@@ -31,9 +32,9 @@ pub enum Reach {
 impl Reach {
     /// What the doors of nodes on these hosts need, as judged on one of them.
     pub fn among<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Self {
-        let (system, hosts) = (rustix::system::uname(), Vec::from_iter(hosts));
+        let (own, hosts) = (system::host_name(), Vec::from_iter(hosts));
         let is_here = |host: &&str| {
-            host.as_bytes() == system.nodename().to_bytes()
+            *host == own
                 || *host == "localhost"
                 || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
         };
@@ -73,7 +74,7 @@ impl Door {
         net::listen(&listener, i32::MAX)?;
         listener.set_nonblocking(true)?;
         let (identity, port) =
-            (u64::from_le_bytes(proof::random()?), listener.local_addr()?.port());
+            (u64::from_le_bytes(system::random()?), listener.local_addr()?.port());
         let (key, listener) = (Key::new(secret, identity), Arc::new(listener));
         let watched = listener.clone();
         thread::Builder::new().spawn(move || watch(&watched, key, &Arc::new(welcome)))?;

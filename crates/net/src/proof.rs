@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use belay_control::node::Secret;
-use rustix::rand::{GetRandomFlags, getrandom};
+use belay_control::system::random;
 
 type Nonce = [u8; 32];
 
@@ -65,11 +65,4 @@ impl Key {
 
 fn require(is_proved: bool) -> io::Result<()> {
     is_proved.then_some(()).ok_or_else(|| io::Error::other("it does not know the job's secret"))
-}
-
-pub fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Requests this small are never cut short.
-    getrandom(&mut bytes[..], GetRandomFlags::empty())?;
-    Ok(bytes)
 }

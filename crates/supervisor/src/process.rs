@@ -19,10 +19,6 @@ pub fn pid_space() -> String {
     format!("{}-{namespace}", boot.trim())
 }
 
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 fn stat(pid: Pid) -> Option<procfs::process::Stat> {
     procfs::process::Process::new(pid.as_raw_pid()).and_then(|process| process.stat()).ok()
 }

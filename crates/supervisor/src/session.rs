@@ -76,8 +76,7 @@ impl Session {
         let path = directory.file(STATUS);
         records::write(&path, &status, Durability::Cached).map_err(cannot("write", &path))?;
 
-        let mut job = agent_job(&record, &directory);
-        job.may_move |= has_nodes;
+        let job = agent_job(&record, &directory);
         let words: Vec<_> = job.command.iter().map(|word| word.to_string_lossy()).collect();
         history.log(&format!("-n {} -- {}", job.ranks, words.join(" ")));
         for notice in notices {

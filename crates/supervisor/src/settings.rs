@@ -6,7 +6,6 @@ use std::path::{self, PathBuf};
 
 use belay_control::Problem;
 use belay_control::node::Secret;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::directory::records::{JobRecord, Text};
 use crate::fleet::Placing;
@@ -85,11 +84,8 @@ fn absolute_local_directory(options: &Options) -> Option<Text> {
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N], Problem> {
-    let mut bytes = [0; N];
-    // Requests this small are never cut short.
-    getrandom(&mut bytes[..], GetRandomFlags::empty())
-        .map_err(|error| Problem::new(format!("cannot get random numbers: {error}")))?;
-    Ok(bytes)
+    belay_control::system::random()
+        .map_err(|error| Problem::new(format!("cannot get random numbers: {error}")))
 }
 
 pub fn override_settings(record: &mut JobRecord, options: &Options) -> Result<(), Problem> {

@@ -10,7 +10,7 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -133,7 +133,7 @@ impl Exchange {
 
 impl Line {
     fn editions(&self) -> MutexGuard<'_, HashMap<Rank, Edition>> {
-        self.editions.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.editions)
     }
 
     fn has_hung_up(&self) -> bool {

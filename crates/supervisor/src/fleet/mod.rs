@@ -20,6 +20,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use belay_control::node::Job;
+use belay_control::system::host_name;
 use belay_control::{NodeId, Problem, processor};
 use belay_crew::Member;
 use belay_hosts::{Place, Plan};
@@ -39,7 +40,6 @@ pub use self::survey::survey;
 pub use self::work::is_probe;
 use crate::directory::LOG;
 use crate::driver::Inbox;
-use crate::process;
 
 /// For `ssh` and `srun` to end after their nodes.
 const PARTING_LIMIT: Duration = Duration::from_secs(2);
@@ -101,7 +101,7 @@ impl Fleet {
         };
         if fleet.roster.source == Source::ThisMachine && earlier.is_some_and(|it| it.is_allocated())
         {
-            let own = process::host_name();
+            let own = host_name();
             fleet.notices.push(format!("this is outside an allocation, so all ranks run on {own}"));
         }
         let (places, sizing) = match fleet.roster.is_this_machine() {
@@ -123,7 +123,7 @@ impl Fleet {
         let mut sizing = sizing::size(&self.roster, &vec![Some(own); hosts.len()], ranks)?;
         sizing.shares = vec![sizing.ranks];
         let place = Place::new(sizing.capacities[0], processor::instruction_sets());
-        self.enrol(process::host_name(), None, None);
+        self.enrol(host_name(), None, None);
         Ok((vec![place], sizing))
     }
 

@@ -4,10 +4,9 @@ use std::path::{self, PathBuf};
 use std::{env, fs, io};
 
 use belay_control::Problem;
+use belay_control::system::host_name;
 use belay_hosts::{Host, HostList, allocation, names};
 use serde::{Deserialize, Serialize};
-
-use crate::process;
 
 /// Far above a line for each core of the largest machine's share of hosts.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -58,7 +57,7 @@ impl Roster {
                 (_, Some(path), _) => (Source::Pbs, read_file(path)?),
                 (.., Some(kept)) => (Source::Earlier, kept.list.clone()),
                 _ => {
-                    let own = Host { name: process::host_name(), ..Host::default() };
+                    let own = Host { name: host_name(), ..Host::default() };
                     (Source::ThisMachine, HostList { hosts: vec![own], bare_is_one: false })
                 }
             },
@@ -114,7 +113,7 @@ impl Roster {
 pub fn is_this_machine(host: &Host) -> bool {
     let Host { name, user, port, .. } = host;
     let is_own = ["localhost", "127.0.0.1", "::1"].contains(&name.as_str())
-        || names::same(name, &process::host_name())
+        || names::same(name, &host_name())
         || env::var("SLURMD_NODENAME").is_ok_and(|own| own == *name);
     let is_us = user.is_none() || *user == env::var("USER").ok();
     is_own && is_us && port.is_none()

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
+use belay_control::system::host_name;
 use belay_slurm::{Allocation, Standing};
 use rustix::process::Pid;
 
@@ -57,7 +58,7 @@ impl Holder {
     /// Makes the file for a process of this host.
     pub(super) fn enter(directory: &Path, role: Role, pid: Pid) -> io::Result<Self> {
         let process = Process::at(pid).ok_or_else(|| io::Error::other("/proc is missing"))?;
-        let host = process::host_name().replace('/', "_");
+        let host = host_name().replace('/', "_");
         let allocation = Allocation::current().map(|it| it.to_string()).unwrap_or_default();
         let (role, process) = (role.name(), process.identity());
         let path = directory.join(format!("{role},{process},{allocation},{host}"));
