@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use belay_control::link::Link;
 use belay_supervisor::{Every, Options};
 use clap::{Args, ValueEnum};
 
@@ -40,6 +41,9 @@ pub struct ResumeArguments {
 struct Flags {
     #[command(flatten)]
     placing: placing::Flags,
+    /// What carries messages between nodes: auto, tcp, offload or offload:PROVIDER [default: auto]
+    #[arg(long)]
+    link: Option<Link>,
     /// The time between checkpoints: a duration such as 90s or 10m, auto or never [default: auto]
     #[arg(long, value_name = "TIME")]
     every: Option<Every>,
@@ -84,6 +88,7 @@ impl From<Flags> for Options {
         Self {
             directory: dir,
             ranks: flags.placing.ranks,
+            link: flags.link,
             every,
             max_restarts,
             mpi_prefix: mpi,

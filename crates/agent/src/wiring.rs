@@ -59,6 +59,9 @@ impl Node<'_> {
             _listeners: listeners,
         };
         if seating.seats.len() > 1 || !placement.shares_memory {
+            if let belay_control::link::Link::Offload(_) = self.job.link {
+                return Err(Problem::new("this build has no offload link").hint("use --link tcp"));
+            }
             let switchboard = self.open_switchboard(&wiring, &seating);
             wiring.switchboard = Some(switchboard.map_err(cannot("listen for other nodes"))?);
         }

@@ -10,6 +10,7 @@ pub mod layout;
 pub mod lease;
 pub mod limits;
 pub mod line;
+pub mod link;
 pub mod node;
 pub mod packet;
 pub mod parked;

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::link::Link;
 use crate::seating::Seating;
 use crate::{Epoch, NodeId, Problem, Rank};
 
@@ -34,6 +35,7 @@ pub struct Job {
     /// Where the rank library was extracted.
     pub payload: PathBuf,
     pub ranks: u32,
+    pub link: Link,
     pub command: Vec<OsString>,
     pub working_directory: OsString,
     /// The whole environment of the command; the agent adds its own variables.

@@ -117,6 +117,7 @@ pub fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
         local_directory: record.local_directory.as_ref().map(|it| it.to_os().into()),
         payload: record.payload.to_os().into(),
         ranks: record.ranks,
+        link: record.link.clone(),
         command: record.command.iter().map(Text::to_os).collect(),
         working_directory: record.working_directory.to_os(),
         environment: record

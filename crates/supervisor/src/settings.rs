@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
 use belay_control::Problem;
+use belay_control::link::Link;
 use belay_control::node::Secret;
 
 use crate::directory::records::{JobRecord, Text};
@@ -18,6 +19,7 @@ use crate::payload::Payload;
 pub struct Options {
     pub directory: Option<PathBuf>,
     pub ranks: Option<u32>,
+    pub link: Option<Link>,
     pub every: Option<Every>,
     pub max_restarts: Option<u32>,
     pub mpi_prefix: Option<PathBuf>,
@@ -66,6 +68,7 @@ pub fn describe_job(
             .collect(),
         mpi_prefix: mpi_prefix.map(Text::new),
         input_file: InputFile::of_standard_input(),
+        link: options.link.clone().unwrap_or_default(),
         every: options.every.unwrap_or_default(),
         max_restarts: options.max_restarts,
         keep: options.keep,
@@ -104,6 +107,7 @@ pub fn override_settings(record: &mut JobRecord, options: &Options) -> Result<()
         return Err(Problem::new("a job's MPI is part of its checkpoints, and cannot change")
             .hint("leave out --mpi"));
     }
+    record.link = options.link.as_ref().unwrap_or(&record.link).clone();
     record.every = options.every.unwrap_or(record.every);
     record.max_restarts = options.max_restarts.or(record.max_restarts);
     record.local_directory = absolute_local_directory(options).or(record.local_directory.take());

@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use belay_control::link::Link;
 use belay_control::node::Secret;
 use belay_control::{Epoch, Problem, Rank};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -33,6 +34,7 @@ pub struct JobRecord {
     pub environment: Vec<(Text, Text)>,
     pub mpi_prefix: Option<Text>,
     pub input_file: Option<InputFile>,
+    pub link: Link,
     pub every: Every,
     pub max_restarts: Option<u32>,
     pub keep: bool,

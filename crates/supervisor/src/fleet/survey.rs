@@ -32,6 +32,7 @@ pub fn survey(
         local_directory: None,
         payload: payload.extract()?,
         ranks: 0,
+        link: Default::default(),
         command: command.to_vec(),
         working_directory: here.into(),
         environment,
