@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use crate::harness::Flavor;
 use crate::harness::campaign::{self, Moment};
 use crate::{Options, table};
 
@@ -10,7 +11,7 @@ pub fn run(options: &Options) {
         "Kills survived with the right answer, by what the job was doing",
         &["", "starting", "computing", "checkpointing", "recovering", "all", "seconds"],
     );
-    for mpi in options.mpis() {
+    for mpi in options.mpis_or(&Flavor::CAMPAIGNED) {
         let began = Instant::now();
         let tally = campaign::run(&mpi, options.seed, options.kills);
         let [starting, computing, checkpointing, recovering] =

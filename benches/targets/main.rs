@@ -62,7 +62,7 @@ struct Options {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// Use only this MPI
-    #[arg(long, value_parser = Flavor::SUPPORTED.map(Flavor::name))]
+    #[arg(long, value_parser = Flavor::CAMPAIGNED.map(Flavor::name))]
     mpi: Option<String>,
     /// The directory of DMTCP's programs
     #[arg(long, value_name = "DIR")]
@@ -87,8 +87,14 @@ impl Options {
     }
 
     fn mpis(&self) -> impl Iterator<Item = Mpi> {
-        let wanted = |flavor: &Flavor| self.mpi.as_ref().is_none_or(|name| name == flavor.name());
-        Flavor::SUPPORTED.into_iter().filter(wanted).filter_map(Mpi::find)
+        self.mpis_or(&Flavor::SUPPORTED)
+    }
+
+    fn mpis_or(&self, default: &[Flavor]) -> impl Iterator<Item = Mpi> {
+        let wanted = |flavor: &Flavor| {
+            self.mpi.as_ref().map_or(default.contains(flavor), |name| name == flavor.name())
+        };
+        Flavor::CAMPAIGNED.into_iter().filter(wanted).filter_map(Mpi::find)
     }
 }
 

@@ -17,10 +17,10 @@ Example:
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The program to check, besides the machine
+    /// The program or whole command to check, besides the machine
     #[arg(value_name = "PROG")]
-    program: Option<OsString>,
-    /// Check the program on the MPICH installed there, as `belay run --mpi` would run it
+    command: Vec<OsString>,
+    /// Check the program on the MPI installed there, as `belay run --mpi` would run it
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
     #[command(flatten)]
@@ -29,8 +29,8 @@ pub struct Arguments {
     format: Format,
 }
 
-pub fn run(Arguments { program, mpi, hosts, format }: Arguments) -> Outcome {
-    let findings = examine(program.as_deref(), mpi.as_deref(), &hosts.into(), &PAYLOAD);
+pub fn run(Arguments { command, mpi, hosts, format }: Arguments) -> Outcome {
+    let findings = examine(&command, mpi.as_deref(), &hosts.into(), &PAYLOAD);
     format.print(&findings, |findings| findings.checks.iter().map(describe).collect())?;
     Ok(if findings.protected { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -60,7 +60,7 @@ struct Flags {
     /// Give up after this many restarts [default: only when restarts do not help]
     #[arg(long, value_name = "K")]
     max_restarts: Option<u32>,
-    /// Run on the MPICH installed here, for a program whose own MPI cannot load Belay's provider
+    /// Run on the MPI installed here, for a program whose own MPI cannot load Belay's provider
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
     /// Keep the images when the job succeeds

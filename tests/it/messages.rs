@@ -13,7 +13,7 @@ pub fn more_ranks_than_cores() -> u32 {
 }
 
 /// The program never pauses, so each checkpoint and kill falls among messages in flight.
-fn survives_kills(launch: Launch) {
+pub fn survives_kills(launch: Launch) {
     let job = launch.args(["1"]).start();
     job.wait_at("0");
     job.site.forbid_fresh_start();
@@ -72,7 +72,7 @@ fn all_kinds_arrive_under_mpirun(mpi: &Mpi) {
 }
 
 on_each_mpi!(waiting_rank_sleeps_on_a_shared_core);
-fn waiting_rank_sleeps_on_a_shared_core(mpi: &Mpi) {
+pub fn waiting_rank_sleeps_on_a_shared_core(mpi: &Mpi) {
     rank_1_sleeps(Site::new().run(mpi.compile("waiter.c")).ranks(more_ranks_than_cores()));
 }
 

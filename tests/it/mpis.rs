@@ -1,5 +1,9 @@
 //! Each MPI from each language, the MPIs that need a substitute, and programs that are refused.
 
+mod intel;
+mod substitutes;
+mod vendors;
+
 use std::fs::{self, Permissions};
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -63,8 +67,12 @@ fn on(mpi: &Mpi, launch: Launch) -> Launch {
 on_each_mpi!(fortran_in_each_binding);
 fn fortran_in_each_binding(mpi: &Mpi) {
     // Debian's gfortran cannot read the modules of conda's MPICH; `debians_mpich_runs_on_the_named_one`
-    // runs those two bindings on it.
-    let bindings: &[_] = if mpi.flavor == Flavor::Mpich5 { &[77] } else { &[77, 90, 2008] };
+    // runs those two bindings on it. Intel has `mpi_f08` only for its own compiler.
+    let bindings: &[_] = match mpi.flavor {
+        Flavor::Mpich5 => &[77],
+        Flavor::Intel => &[77, 90],
+        _ => &[77, 90, 2008],
+    };
     for &binding in bindings {
         restored(Site::new().run(fortran(mpi, binding))).success().prints(TOTAL);
     }
@@ -141,6 +149,10 @@ fn foreign_settings_are_overridden(mpi: &Mpi) {
         ("OMPI_MCA_pml", "ob1"),
         ("OMPI_MCA_btl", "^tcp"),
         ("MPIR_CVAR_CH4_NETMOD", "ucx"),
+        ("I_MPI_FABRICS", "shm"),
+        ("I_MPI_OFI_PROVIDER", "tcp"),
+        ("I_MPI_PMI", "pmix"),
+        ("I_MPI_PMI_LIBRARY", "/nonexistent/libpmi2.so"),
         ("FI_PROVIDER", "shm"),
         ("FI_PROVIDER_PATH", "/nonexistent"),
         ("PMI_FD", "99"),
@@ -199,11 +211,8 @@ fn debians_mpich_alone_is_refused() {
 
 #[test]
 fn a_wrong_mpi_prefix_is_refused() {
-    let (mpich, open_mpi) = (need!(Flavor::Mpich5), need!(Flavor::OpenMpi5));
-    let run = |mpi: &Mpi| open_site().run(mpi.compile("mpis/sum.c"));
-    run(&mpich).flags(["--mpi", "/nonexistent"]).finish().failure().says("no MPI library under");
-    on(&open_mpi, run(&mpich)).finish().failure().says("cannot stand in");
-    on(&mpich, run(&open_mpi)).finish().failure().says("cannot replace Open MPI 5");
+    let launch = open_site().run(need!(Flavor::Mpich5).compile("mpis/sum.c"));
+    launch.flags(["--mpi", "/nonexistent"]).finish().failure().says("no MPI library under");
 }
 
 #[test]

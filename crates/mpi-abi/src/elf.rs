@@ -98,6 +98,16 @@ impl Elf {
         self.needed.iter().any(|name| name.starts_with(library))
     }
 
+    /// The read-only data, which holds the strings.
+    pub fn constants(&self) -> Option<Vec<u8>> {
+        let data = &ReadCache::new(self.file.try_clone().ok()?);
+        let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
+        let (offset, length) = sections.section_by_name(LE, b".rodata")?.1.file_range(LE)?;
+        let mut bytes =
+            vec![0; usize::try_from(length.min(self.file.metadata().ok()?.len())).ok()?];
+        self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+    }
+
     /// The start of an exported character array.
     pub fn exported_text(&self, symbol: &str) -> Option<String> {
         let mut bytes = [0; 32];

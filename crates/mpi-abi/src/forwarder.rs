@@ -14,12 +14,13 @@ use object::{I64, LittleEndian as LE, U16, U32, U64};
 const HEADER_BYTES: u16 = 64;
 const SEGMENT_BYTES: u16 = 56;
 const SEGMENTS: u16 = 3;
-const DYNAMIC_BYTES: u64 = 6 * size_of::<Dyn64<LE>>() as u64;
+const DYNAMIC_BYTES: u64 = 7 * size_of::<Dyn64<LE>>() as u64;
 const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;
 
 /// The whole file: headers, the dynamic section, the null symbol, and the names.
-pub fn forwarder(target: &Path) -> Vec<u8> {
-    let names = [b"\0", target.as_os_str().as_bytes(), b"\0"].concat();
+pub fn forwarder(name: &str, target: &Path) -> Vec<u8> {
+    let target = target.as_os_str().as_bytes();
+    let names = [b"\0", target, b"\0", name.as_bytes(), b"\0"].concat();
     let dynamic_at = u64::from(HEADER_BYTES + SEGMENTS * SEGMENT_BYTES);
     let symbols_at = dynamic_at + DYNAMIC_BYTES;
     let names_at = symbols_at + SYMBOL_BYTES;
@@ -66,6 +67,8 @@ pub fn forwarder(target: &Path) -> Vec<u8> {
     ];
     let dynamic = [
         (elf::DT_NEEDED, 1),
+        // So that, once preloaded, it is taken for the library of that name.
+        (elf::DT_SONAME, target.len() as u64 + 2),
         (elf::DT_STRTAB, names_at),
         (elf::DT_STRSZ, names.len() as u64),
         (elf::DT_SYMTAB, symbols_at),

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use crate::Library;
+use crate::product::Interface;
 use crate::surroundings::Surroundings;
 
-pub const MPICH_NAMES: [&str; 2] = ["libmpi.so.12", "libmpich.so.12"];
-const OPEN_MPI_NAME: &str = "libmpi.so.40";
-
-const LIBRARY_DIRECTORIES: [&str; 3] = ["lib", "lib64", "lib/x86_64-linux-gnu"];
+/// The last two are Intel MPI's and Cray MPICH's.
+const LIBRARY_DIRECTORIES: [&str; 5] =
+    ["lib", "lib64", "lib/x86_64-linux-gnu", "lib/release", "lib-abi-mpich"];
 
 /// Every MPI that the environment leads to, then the system's, each once.
 pub fn installed_mpis(
@@ -20,9 +20,16 @@ pub fn installed_mpis(
     libraries_in(directories, &all_names()).collect()
 }
 
-/// The MPICHs that the environment leads to, the likeliest first.
-pub fn mpichs(surroundings: Surroundings<'_>) -> impl Iterator<Item = Library> {
-    libraries_in(search_path(surroundings), &MPICH_NAMES)
+/// Those with this interface that Belay can protect, the likeliest first: in these `directories`,
+/// then where the environment leads.
+pub fn usable(
+    interface: Interface,
+    mut directories: Vec<PathBuf>,
+    surroundings: Surroundings<'_>,
+) -> impl Iterator<Item = Library> {
+    directories.extend(search_path(surroundings));
+    libraries_in(directories, interface.parts()[0])
+        .filter(move |mpi| mpi.interface() == Some(interface) && mpi.protectable().is_ok())
 }
 
 /// The MPIs under an installation prefix, or in that very directory.
@@ -32,12 +39,13 @@ pub fn under(prefix: &Path) -> Vec<Library> {
 }
 
 fn all_names() -> Vec<&'static str> {
-    [&MPICH_NAMES[..], &[OPEN_MPI_NAME]].concat()
+    Interface::ALL.map(|interface| interface.parts()[0]).concat()
 }
 
 fn search_path(surroundings: Surroundings<'_>) -> Vec<PathBuf> {
-    let environments =
-        ["CONDA_PREFIX", "VIRTUAL_ENV"].into_iter().flat_map(|name| surroundings.directories(name));
+    let environments = ["CONDA_PREFIX", "VIRTUAL_ENV", "I_MPI_ROOT", "CRAY_MPICH_DIR"]
+        .into_iter()
+        .flat_map(|name| surroundings.directories(name));
     let with_tools = surroundings.directories("PATH").filter_map(|directory| {
         let mut tools = ["mpichversion", "mpiexec"].into_iter();
         let tool = tools.find_map(|tool| directory.join(tool).canonicalize().ok())?;

@@ -7,25 +7,42 @@ use belay_control::Problem;
 use serde::Serialize;
 
 use crate::elf::Elf;
+use crate::parts::{Part, crays_part};
+use crate::product::{Interface, Product};
 
-/// How to get an MPICH that can load the provider.
-pub(crate) const INSTALL_MPICH: &str = "install one with `conda create -p PREFIX -c conda-forge mpich` \
-    (or, for C and C++ programs, `pip install --prefix PREFIX mpich`) and pass `--mpi PREFIX`";
+/// Where Intel MPI's own libfabric is, from its `libmpi`: in PyPI's and conda's packages, and in
+/// oneAPI since and before 2024.
+const INTELS_LIBFABRIC: [&str; 5] = [
+    ".",
+    "libfabric",
+    "../opt/mpi/libfabric/lib",
+    "../../opt/mpi/libfabric/lib",
+    "../../libfabric/lib",
+];
 
+/// The MPIs that take the same settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Family {
     OpenMpi4,
     OpenMpi5,
+    /// MPICH, and MVAPICH from version 4 on.
     Mpich,
+    IntelMpi,
+}
+
+impl Family {
+    /// Whether its handles are MPICH's, and it starts from PMI-1.
+    pub fn is_like_mpich(self) -> bool {
+        matches!(self, Self::Mpich | Self::IntelMpi)
+    }
 }
 
 /// A shared library that implements MPI.
 #[derive(Clone, Debug)]
 pub struct Library {
     pub path: PathBuf,
-    /// `None` for an MPI that Belay does not know.
-    pub family: Option<Family>,
+    pub(crate) product: Product,
     version: Option<String>,
     loads_provider: bool,
     /// The library that links to PMIx: this one, or one of its components.
@@ -37,55 +54,111 @@ impl Library {
     pub fn inspect(path: &Path) -> Option<Self> {
         let path = path.canonicalize().ok()?;
         let elf = Elf::read(&path).filter(|elf| elf.exports("PMPI_Init"))?;
-        let open_mpi = elf.exported_text("ompi_version_string");
-        let family = match &open_mpi {
-            Some(version) if version.starts_with("4.1.") => Some(Family::OpenMpi4),
-            Some(version) if version.starts_with("5.") => Some(Family::OpenMpi5),
-            None if elf.exports("MPIR_Dup_fn") => Some(Family::Mpich),
-            _ => None,
-        };
-        let component = |name| open_mpi.as_ref().and_then(|_| find_component(&path, &elf, name));
+        let (mut product, version) = Product::of(&elf);
+        if path.file_name()?.to_str().and_then(crays_part).is_some() {
+            product = Product::CrayMpich;
+        }
+        let component =
+            |name| (product == Product::OpenMpi).then(|| find_component(&path, &elf, name))?;
         let pmix_client = if elf.needs("libpmix.so") {
             Some(path.clone())
         } else {
             component("mca_pmix_ext3x.so")
         };
-        let loads_provider = elf.needs("libfabric.so") || component("mca_mtl_ofi.so").is_some();
-        let version = open_mpi.or_else(|| elf.exported_text("MPII_Version_string"));
-        Some(Self { path, family, version, loads_provider, pmix_client })
+        // Intel MPI loads libfabric by hand.
+        let loads_provider = product == Product::IntelMpi
+            || elf.needs("libfabric.so")
+            || component("mca_mtl_ofi.so").is_some();
+        Some(Self { path, product, version, loads_provider, pmix_client })
     }
 
     /// The library's family, or why a program cannot be protected on it.
     pub fn protectable(&self) -> Result<Family, Problem> {
-        let Some(family) = self.family else {
-            return Err(Problem::new(format!("{self} is not an MPI that Belay can protect"))
-                .hint("build the program with Open MPI 4.1, Open MPI 5 or MPICH 5"));
+        let refuse = |why: &str| Err(Problem::new(format!("{self} {why}")).hint(self.remedy()));
+        let family = match (self.product, self.series()) {
+            (Product::OpenMpi, Some((4, 1))) => Family::OpenMpi4,
+            (Product::OpenMpi, Some((5, _))) => Family::OpenMpi5,
+            (Product::Mpich, _) => Family::Mpich,
+            (Product::IntelMpi, Some((..2021, _))) => return refuse("is too old for Belay"),
+            (Product::IntelMpi, _) => Family::IntelMpi,
+            (Product::Mvapich, Some((..4, _))) if self.loads_provider => {
+                return refuse("is too old for Belay");
+            }
+            (Product::Mvapich, _) => Family::Mpich,
+            (Product::CrayMpich, _) => {
+                return refuse("starts only through Cray's own PMI, which Belay does not serve");
+            }
+            (Product::OpenMpi | Product::Unknown, _) => {
+                return refuse("is not an MPI that Belay can protect");
+            }
         };
         if !self.loads_provider {
-            let cause =
-                format!("{self} was built without libfabric, so it cannot load Belay's provider");
-            return Err(Problem::new(cause).hint(match family {
-                Family::Mpich => {
-                    format!("the program runs unchanged on an MPICH that has it: {INSTALL_MPICH}")
-                }
-                _ => "use an Open MPI configured with `--with-ofi`, as Debian's is".to_owned(),
-            }));
+            return refuse("was built without libfabric, so it cannot load Belay's provider");
         }
-        if family != Family::Mpich && self.pmix_client.is_none() {
-            return Err(Problem::new(format!("{self} has no shared PMIx library to start from"))
-                .hint("use an Open MPI configured with `--with-pmix=external`, as Debian's is"));
+        if !family.is_like_mpich() && self.pmix_client.is_none() {
+            return refuse("has no shared PMIx library to start from");
         }
         Ok(family)
     }
 
+    fn remedy(&self) -> String {
+        match self.interface() {
+            Some(interface) => interface.remedy(),
+            None => "build the program with Open MPI 4.1 or 5, MPICH 5 or Intel MPI".to_owned(),
+        }
+    }
+
+    /// `None` if no MPI that Belay can protect has the same.
+    pub(crate) fn interface(&self) -> Option<Interface> {
+        let differs =
+            self.product == Product::OpenMpi && !matches!(self.series(), Some((3..=5, _)));
+        self.product.interface().filter(|_| !differs)
+    }
+
+    /// The major and the minor version.
+    pub(crate) fn series(&self) -> Option<(u32, u32)> {
+        let mut numbers = self.version.as_ref()?.split(|it: char| !it.is_ascii_digit());
+        let mut next = || numbers.next()?.parse().ok();
+        Some((next()?, next().unwrap_or(0)))
+    }
+
     /// Such as `Open MPI 4.1.4`.
     pub fn name(&self) -> String {
-        let product = match (self.family, &self.version) {
-            (Some(Family::Mpich), _) => "MPICH",
-            (None, None) => "MPI",
-            _ => "Open MPI",
+        let product = self.product;
+        self.version.as_ref().map_or(product.to_string(), |version| format!("{product} {version}"))
+    }
+
+    /// One of the libraries that come with it. Intel MPI may keep its own a level further down.
+    pub(crate) fn part(&self, names: &[&str]) -> Option<PathBuf> {
+        let is_itself = |own: Part| own == names;
+        if self.interface().is_some_and(|interface| is_itself(interface.parts()[0])) {
+            return Some(self.path.clone());
+        }
+        let levels = if self.product == Product::IntelMpi { 2 } else { 1 };
+        (self.path.ancestors().skip(1).take(levels))
+            .flat_map(|directory| names.iter().map(|name| directory.join(name)))
+            .find(|path| path.is_file())
+    }
+
+    /// The libfabric that Intel MPI comes with, and finds only if its `vars.sh` has been read.
+    pub fn own_libfabric(&self) -> Option<PathBuf> {
+        let beside = self.path.parent().filter(|_| self.product == Product::IntelMpi)?;
+        let file = |directory| beside.join(directory).join("libfabric.so.1").canonicalize().ok();
+        INTELS_LIBFABRIC.into_iter().find_map(file)
+    }
+}
+
+impl Interface {
+    /// How to get an MPI with this interface that can load the provider.
+    pub(crate) fn remedy(self) -> String {
+        let (needs, package) = match self {
+            Self::Mpich => ("libfabric", "mpich"),
+            Self::OpenMpi => ("`--with-ofi --with-pmix=external`", "openmpi"),
         };
-        self.version.as_ref().map_or(product.to_owned(), |version| format!("{product} {version}"))
+        format!(
+            "the program runs unchanged on an {self} built with {needs}: install one with \
+             `conda create -p PREFIX -c conda-forge {package}` and pass `--mpi PREFIX`"
+        )
     }
 }
 

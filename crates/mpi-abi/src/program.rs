@@ -6,14 +6,15 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use belay_control::Problem;
 use rustix::fs::{Access, access};
 
-use crate::Library;
 use crate::elf::Elf;
+use crate::product::Interface;
 use crate::surroundings::Surroundings;
+use crate::{Library, container};
 
 const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orterun", "prterun", "srun"];
 
@@ -66,6 +67,7 @@ impl Program {
                 .hint("leave it out: `belay run -n N -- PROGRAM`"));
         }
         let path = locate(word, surroundings)?;
+        container::check_file(&name, &path)?;
         let mut start = Vec::new();
         File::open(&path)
             .and_then(|file| file.take(SHEBANG_BYTES).read_to_end(&mut start))
@@ -176,12 +178,16 @@ fn check_interpreter(
 }
 
 impl Binary {
+    pub fn calls_mpi(&self) -> bool {
+        self.elf.needs("libmpi")
+    }
+
     /// Asks the program's own loader, as `ldd` does, with `changes` made to the environment.
-    pub fn libraries(
+    fn trace(
         &self,
         surroundings: Surroundings<'_>,
         changes: &[(OsString, OsString)],
-    ) -> Result<Libraries, Problem> {
+    ) -> Result<Output, Problem> {
         let Self { name, loader, .. } = self;
         let is_glibc =
             loader.file_name().is_some_and(|file| file.as_bytes().starts_with(b"ld-linux"));
@@ -190,7 +196,7 @@ impl Binary {
                 .hint("Belay needs glibc; build the program against it"));
         }
         let variables = surroundings.environment.iter().chain(changes);
-        let output = Command::new(loader)
+        Command::new(loader)
             .arg(&self.path)
             .env_clear()
             .envs(variables.map(|(name, value)| (name, value)))
@@ -200,14 +206,37 @@ impl Binary {
             .output()
             .map_err(|error| error.to_string())
             .and_then(|output| match output.status.success() {
-                true => Ok(output.stdout),
+                true => Ok(output),
                 false => Err(String::from_utf8_lossy(&output.stderr).trim().to_owned()),
             })
             .map_err(|cause| {
                 Problem::new(format!("{} cannot load `{name}`: {cause}", loader.display()))
                     .hint("build the program again on this machine")
-            })?;
-        let listing = String::from_utf8_lossy(&output);
+            })
+    }
+
+    /// A symbol of MPI's that the program or one of its libraries would fail to find.
+    pub fn undefined_mpi_symbol(
+        &self,
+        surroundings: Surroundings<'_>,
+        changes: &[(OsString, OsString)],
+    ) -> Result<Option<String>, Problem> {
+        let binding = ["LD_BIND_NOW", "LD_WARN"].map(|name| (name.into(), "1".into()));
+        let output = self.trace(surroundings, &[changes, &binding].concat())?;
+        let complaints = String::from_utf8_lossy(&output.stderr);
+        let mut symbols = complaints
+            .lines()
+            .filter_map(|line| line.strip_prefix("undefined symbol: ")?.split(['\t', ',']).next());
+        Ok(symbols.find(|symbol| is_mpis(symbol)).map(str::to_owned))
+    }
+
+    pub fn libraries(
+        &self,
+        surroundings: Surroundings<'_>,
+        changes: &[(OsString, OsString)],
+    ) -> Result<Libraries, Problem> {
+        let output = self.trace(surroundings, changes)?;
+        let listing = String::from_utf8_lossy(&output.stdout);
         let entries = listing.lines().filter_map(|line| {
             let line = line.trim();
             if let Some(name) = line.strip_suffix(" => not found") {
@@ -240,6 +269,14 @@ impl Binary {
     }
 }
 
+/// Whether it belongs to an MPI's interface, in C, C++ or any Fortran compiler's spelling.
+fn is_mpis(symbol: &str) -> bool {
+    let symbol = symbol.trim_start_matches('_').to_ascii_lowercase();
+    ["mpi", "pmpi", "ompi_", "opal_", "orte_", "zn3mpi"]
+        .iter()
+        .any(|start| symbol.starts_with(start))
+}
+
 impl Libraries {
     /// The MPI whose functions the program would call.
     pub fn mpi(&self) -> Option<Library> {
@@ -247,8 +284,26 @@ impl Libraries {
         candidates.filter_map(|(_, path)| path.as_deref()).find_map(Library::inspect)
     }
 
-    pub fn includes(&self, name: &str) -> bool {
-        self.0.iter().any(|(candidate, _)| candidate == name)
+    /// The interface of the MPI that they include, if another can take its place.
+    pub fn interface(&self, own: Option<&Library>) -> Option<Interface> {
+        Interface::ALL.into_iter().find(|&interface| {
+            own.is_none_or(|own| own.interface() == Some(interface))
+                && self.names().any(|name| interface.part_named(name).is_some())
+        })
+    }
+
+    /// Where those are that belong to the MPI.
+    pub fn directories_of(&self, interface: Interface) -> Vec<PathBuf> {
+        let parts = self.0.iter().filter(|(name, _)| interface.part_named(name).is_some());
+        parts.filter_map(|(_, path)| Some(path.as_ref()?.parent()?.to_owned())).collect()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub fn includes(&self, file: &Path) -> bool {
+        self.0.iter().any(|(_, path)| path.as_deref() == Some(file))
     }
 
     pub fn check_complete(&self, program: &str) -> Result<(), Problem> {

@@ -1,6 +1,6 @@
 //! The environment variables that put each MPI on Belay's provider.
 
-use crate::Family::{self, Mpich, OpenMpi4, OpenMpi5};
+use crate::Family::{self, IntelMpi, Mpich, OpenMpi4, OpenMpi5};
 
 /// Why a variable is set, which decides where it applies and whether the user can change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Setting {
     pub purpose: Purpose,
 }
 
-const ALL: &[Family] = &[OpenMpi4, OpenMpi5, Mpich];
+const ALL: &[Family] = &[OpenMpi4, OpenMpi5, Mpich, IntelMpi];
 const OPEN_MPI: &[Family] = &[OpenMpi4, OpenMpi5];
 
 /// hwloc's plug-ins look for PCI devices, GPUs and displays, and hold on to some that they find.
@@ -60,6 +60,16 @@ const TABLE: &[Group] = &[
         ],
     ),
     (
+        Purpose::Provider,
+        &[IntelMpi],
+        &[
+            ("I_MPI_FABRICS", "ofi"),
+            ("I_MPI_OFI_PROVIDER", "belay"),
+            ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
+            ("MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS", "0"),
+        ],
+    ),
+    (
         Purpose::Protection,
         OPEN_MPI,
         &[
@@ -90,6 +100,8 @@ const TABLE: &[Group] = &[
         ],
     ),
     (Purpose::Protection, &[Mpich], &[("MPIR_CVAR_PMI_VERSION", "1")]),
+    // Its support for GPUs opens their devices.
+    (Purpose::Protection, &[IntelMpi], &[("I_MPI_OFFLOAD", "0")]),
     (Purpose::Speed, ALL, &QUICK_HWLOC),
 ];
 
@@ -98,7 +110,7 @@ pub fn settings(family: Family) -> impl Iterator<Item = Setting> {
     TABLE.iter().filter(move |(_, families, _)| families.contains(&family)).flat_map(expand)
 }
 
-/// What puts the provider alone under any of the MPIs, each variable once.
+/// What puts the provider alone under any of the MPIs.
 pub fn provider_settings() -> impl Iterator<Item = Setting> {
     TABLE.iter().flat_map(expand).filter(|setting| setting.purpose == Purpose::Provider)
 }
@@ -107,12 +119,15 @@ fn expand(&(purpose, _, variables): &Group) -> impl Iterator<Item = Setting> {
     variables.iter().map(move |&(name, value)| Setting { name, value, purpose })
 }
 
-/// Variables that show a process to be the child of Open MPI 4's, 5's or MPICH's own launcher.
-pub const LAUNCHER_MARKS: [&str; 3] = ["OMPI_MCA_orte_hnp_uri", "PRTE_LAUNCHED", "HYDI_CONTROL_FD"];
+/// Variables that show a process to be the child of Open MPI 4's, 5's, MPICH's or Intel's launcher.
+pub const LAUNCHER_MARKS: [&str; 4] =
+    ["OMPI_MCA_orte_hnp_uri", "PRTE_LAUNCHED", "HYDI_CONTROL_FD", "HYDRA_BSTRAP_PGID"];
 
 /// Whether an inherited variable would lead the MPI to Slurm's PMI, or around a setting.
 pub fn misleads(name: &str) -> bool {
-    const NAMES: [&str; 3] = [
+    const NAMES: [&str; 5] = [
+        "I_MPI_PMI",
+        "I_MPI_PMI_LIBRARY",
         "OMPI_MCA_mtl_ofi_provider_exclude",
         "OMPI_MCA_opal_common_ofi_provider_exclude",
         "MPIR_CVAR_OFI_USE_PROVIDER",

@@ -1,6 +1,6 @@
 //! Checks what works on this machine for a program, and says how to mend what does not.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -54,7 +54,7 @@ impl Check {
 /// Checks the machine and, if one is named, the program, on the MPI under `mpi` if that is given.
 /// Where a job would have other hosts, they are checked as at its start.
 pub fn examine(
-    program: Option<&OsStr>,
+    command: &[OsString],
     mpi: Option<&Path>,
     placing: &Placing,
     payload: &Payload,
@@ -77,16 +77,16 @@ pub fn examine(
     if let Some(prefix) = mpi {
         let named = named_mpi(&here.join(prefix)).map(|library| library.to_string());
         checks.push(Check::new("--mpi", Verdict::Failed, named));
-    } else if program.is_none() && installed.iter().all(|library| usable(library).is_err()) {
+    } else if command.is_empty() && installed.iter().all(|library| usable(library).is_err()) {
         let problem = Problem::new("no MPI that Belay can protect was found")
             .hint("run `apt install openmpi-bin libopenmpi-dev`, or load your site's Open MPI");
         checks.push(Check::new("mpi", Verdict::Failed, Err(problem)));
     }
 
-    if let (Some(program), Ok(directory)) = (program, extracted) {
+    if let (Some(program), Ok(directory)) = (command.first(), extracted) {
         let links = substitutes_directory(&directory);
-        let launch = plan_launch(&[program.into()], &environment, &here, mpi, &links);
-        environment.extend(launch.iter().flat_map(|launch| launch.environment.clone()));
+        let launch = plan_launch(command, &environment, &here, mpi, &links);
+        launch.iter().for_each(|launch| launch.change(&mut environment));
         let name = program.display();
         let finding = launch.map(|launch| match launch.mpi {
             Some(mpi) => format!("`{name}` runs on {mpi}"),
@@ -94,8 +94,7 @@ pub fn examine(
         });
         checks.push(Check::new("program", Verdict::Failed, finding));
     }
-    let command = Vec::from_iter(program.map(OsStr::to_owned));
-    let hosts = fleet::survey(placing, &command, environment, &here, payload).transpose();
+    let hosts = fleet::survey(placing, command, environment, &here, payload).transpose();
     checks.extend(hosts.map(|finding| Check::new("hosts", Verdict::Failed, finding)));
     Findings { protected: checks.iter().all(|check| check.verdict != Verdict::Failed), checks }
 }

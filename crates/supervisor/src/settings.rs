@@ -50,8 +50,7 @@ pub fn describe_job(
         mpi_prefix.as_deref(),
         &crate::payload::substitutes_directory(&payload_directory),
     )?;
-    environment.retain(|(name, _)| launch.environment.iter().all(|(other, _)| name != other));
-    environment.extend(launch.environment);
+    launch.change(&mut environment);
     let record = JobRecord {
         created: jiff::Timestamp::now(),
         belay: env!("CARGO_PKG_VERSION").to_owned(),

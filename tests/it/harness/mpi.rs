@@ -19,11 +19,19 @@ pub enum Flavor {
     Mpich5,
     /// The distribution's MPICH, which cannot load a provider.
     Mpich4,
+    /// Intel's packages on PyPI.
+    Intel,
+    /// conda-forge's MVAPICH.
+    Mvapich,
+    /// conda-forge's Open MPI 4.1, which cannot load a provider.
+    PlainOpenMpi4,
 }
 
 impl Flavor {
     /// Those that run on Belay's provider.
     pub const SUPPORTED: [Self; 3] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5];
+    /// Those that are put through the kill campaign.
+    pub const CAMPAIGNED: [Self; 4] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5, Self::Intel];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -31,6 +39,9 @@ impl Flavor {
             Self::OpenMpi5 => "openmpi5",
             Self::Mpich5 => "mpich5",
             Self::Mpich4 => "mpich4",
+            Self::Intel => "intel",
+            Self::Mvapich => "mvapich",
+            Self::PlainOpenMpi4 => "openmpi4-plain",
         }
     }
 }
@@ -49,7 +60,7 @@ impl Mpi {
         let suffix = match flavor {
             Flavor::OpenMpi4 => ".openmpi",
             Flavor::Mpich4 => ".mpich",
-            Flavor::OpenMpi5 | Flavor::Mpich5 => "",
+            _ => "",
         };
         let compiler = match suffix {
             "" => Some(conda_environments().join(flavor.name()).join("bin/mpicc")),
@@ -80,8 +91,17 @@ impl Mpi {
         let mut command = Command::new(self.tool("mpirun"));
         command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
         match self.flavor {
-            Flavor::OpenMpi4 | Flavor::OpenMpi5 => command.arg("--oversubscribe"),
-            Flavor::Mpich4 | Flavor::Mpich5 => command.args(["-bind-to", "core"]),
+            Flavor::OpenMpi4 | Flavor::OpenMpi5 | Flavor::PlainOpenMpi4 => {
+                command.arg("--oversubscribe")
+            }
+            Flavor::Mpich4 | Flavor::Mpich5 | Flavor::Mvapich => command.args(["-bind-to", "core"]),
+            Flavor::Intel => {
+                // It listens on every interface whatever it is told, so it gets only a loopback.
+                command = Command::new("unshare");
+                command.args(["--map-root-user", "--net", "sh", "-c"]);
+                command.args(["ip link set lo up && exec \"$@\"", "sh"]).arg(self.tool("mpiexec"));
+                command.args(["-bootstrap", "fork", "-localhost", "127.0.0.1"])
+            }
         };
         command.args(["-n", &ranks.to_string()]);
         command
@@ -107,9 +127,14 @@ impl Mpi {
         if !fortran {
             compiler.args(["-D_GNU_SOURCE", "-Wall", "-pthread", "-I"]).arg(program_source(""));
         }
-        if self.flavor == Flavor::Mpich5 {
+        if matches!(self.flavor, Flavor::Mpich5 | Flavor::Mvapich) {
             // It leaves this to conda's own compilers.
             compiler.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display()));
+        }
+        if self.flavor == Flavor::Intel {
+            // PyPI's wrappers know neither where they are nor where their modules are.
+            compiler.env("I_MPI_ROOT", &self.prefix);
+            compiler.arg(format!("-I{}/include/mpi/gfortran/11.1.0", self.prefix.display()));
         }
         let output = compiler
             .envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")])

@@ -70,7 +70,7 @@ impl Initialised {
 
     /// MPICH asks its launcher for `MPI_UNIVERSE_SIZE` on first use, which could be in a snapshot.
     pub fn settle_attributes(self) {
-        if self.0 == Family::Mpich {
+        if self.0.is_like_mpich() {
             let (mut value, mut found): (usize, c_int) = (0, 0);
             let (world, key) = (MPICH_WORLD, MPICH_UNIVERSE_SIZE);
             // SAFETY: MPI's signature.
@@ -79,7 +79,7 @@ impl Initialised {
     }
 
     fn predefined(self, mpich: usize, open_mpi: &CStr) -> Communicator {
-        if self.0 == Family::Mpich {
+        if self.0.is_like_mpich() {
             return without_provenance_mut(mpich);
         }
         // A program that names the object has the copy of it that counts, so look there first.

@@ -1,7 +1,7 @@
 //! What happens as a rank enters and leaves `MPI_Init` and `MPI_Finalize`.
 
 use std::env;
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, OsString};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -61,6 +61,7 @@ pub fn configure() {
         let family = library.protectable().unwrap_or_else(|problem| link::refuse(problem));
         refuse_inner_launcher();
         apply_settings(family);
+        prefer_own_libfabric(&library);
         Some(Mpi { library, family })
     });
 }
@@ -90,6 +91,18 @@ fn apply_settings(family: Family) {
         if setting.purpose != Purpose::Speed || env::var_os(setting.name).is_none() {
             set_variable(setting.name, setting.value);
         }
+    }
+}
+
+/// Intel MPI would otherwise take the system's, if there is one, unless its `vars.sh` was read.
+fn prefer_own_libfabric(library: &Library) {
+    let is_chosen = ["I_MPI_OFI_LIBRARY", "I_MPI_OFI_LIBRARY_INTERNAL"].map(env::var_os);
+    let is_declined = |value: &OsString| ["0", "no", "off", "disable"].iter().any(|no| value == no);
+    if let [None, internal] = is_chosen
+        && !internal.as_ref().is_some_and(is_declined)
+        && let Some(libfabric) = library.own_libfabric()
+    {
+        set_variable("I_MPI_OFI_LIBRARY", libfabric);
     }
 }
 
@@ -127,7 +140,7 @@ pub fn join() {
         );
     }
     snapshot::enable();
-    if mpi.family == Family::Mpich
+    if mpi.family.is_like_mpich()
         && let Some(code) = symbols::next(c"PMPI_Comm_rank").and_then(symbols::segment_of)
     {
         yielding::divert(code);
@@ -135,7 +148,7 @@ pub fn join() {
 }
 
 fn launcher(mpi: &Mpi) -> Launcher {
-    let client = mpi.library.pmix_client.as_ref().filter(|_| mpi.family != Family::Mpich);
+    let client = mpi.library.pmix_client.as_ref().filter(|_| !mpi.family.is_like_mpich());
     let Some(client) = client else { return Launcher::Pmi1 };
     // This also keeps Open MPI 4 from unloading PMIx, whose thread we leave running to the end.
     let library = symbols::load(client, c"PMIx_server_init").and_then(symbols::file_of);

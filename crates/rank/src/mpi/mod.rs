@@ -8,6 +8,7 @@ mod lifecycle;
 mod pmix;
 mod segments;
 mod symbols;
+mod timer;
 mod yielding;
 
 pub use lifecycle::{has_joined, is_hidden};
