@@ -45,6 +45,8 @@ pub struct Library {
     pub(crate) product: Product,
     version: Option<String>,
     loads_provider: bool,
+    /// Tells MVAPICH 4 from 3, neither of which need export its version.
+    has_mpi_4: bool,
     /// The library that links to PMIx: this one, or one of its components.
     pub pmix_client: Option<PathBuf>,
 }
@@ -69,7 +71,8 @@ impl Library {
         let loads_provider = product == Product::IntelMpi
             || elf.needs("libfabric.so")
             || component("mca_mtl_ofi.so").is_some();
-        Some(Self { path, product, version, loads_provider, pmix_client })
+        let has_mpi_4 = elf.exports("PMPI_Session_init");
+        Some(Self { path, product, version, loads_provider, has_mpi_4, pmix_client })
     }
 
     /// The library's family, or why a program cannot be protected on it.
@@ -81,7 +84,7 @@ impl Library {
             (Product::Mpich, _) => Family::Mpich,
             (Product::IntelMpi, Some((..2021, _))) => return refuse("is too old for Belay"),
             (Product::IntelMpi, _) => Family::IntelMpi,
-            (Product::Mvapich, Some((..4, _))) if self.loads_provider => {
+            (Product::Mvapich, _) if self.loads_provider && !self.has_mpi_4 => {
                 return refuse("is too old for Belay");
             }
             (Product::Mvapich, _) => Family::Mpich,
@@ -93,7 +96,7 @@ impl Library {
             }
         };
         if !self.loads_provider {
-            return refuse("was built without libfabric, so it cannot load Belay's provider");
+            return refuse("was built without a shared libfabric, so it cannot load Belay's provider");
         }
         if !family.is_like_mpich() && self.pmix_client.is_none() {
             return refuse("has no shared PMIx library to start from");

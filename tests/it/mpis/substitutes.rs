@@ -56,7 +56,7 @@ fn an_open_mpi_without_libfabric_gives_way_to_one_that_is_found() {
 fn an_open_mpi_without_libfabric_is_refused_behind_a_script() {
     let (plain, site) = (need!(Flavor::PlainOpenMpi4), open_site());
     let outcome = site.run(wrapper(&site)).args([plain.compile("mpis/sum.c")]).finish().failure();
-    outcome.says("built without libfabric").says("conda-forge openmpi` and pass `--mpi PREFIX`");
+    outcome.says("without a shared libfabric").says("conda-forge openmpi` and pass `--mpi PREFIX`");
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn a_substitute_that_does_not_fit_is_refused() {
         (mpich.compile("mpis/sum.c"), &new, "cannot stand in for MPICH"),
         (new.compile("mpis/sum.c"), &mpich, "cannot stand in for Open MPI 5"),
         (new.compile("mpis/sum.c"), &old, "is older than Open MPI 5"),
-        (old.compile("mpis/sum.c"), &plain, "built without libfabric"),
+        (old.compile("mpis/sum.c"), &plain, "without a shared libfabric"),
         (needing(&["-Wl,--no-as-needed", "-lmpi_cxx"]), &new, "in place of libmpi_cxx.so.40"),
         // An extension that version 5 has under its standard name.
         (needing(&["-DMPI_Finalize=MPIX_Barrier_init"]), &new, "lacks `MPIX_Barrier_init`"),

@@ -48,7 +48,7 @@ fn vendors_mpis_are_named_and_their_remedy_works() {
             &mvapich("MVAPICH2", "MPIR_Version_string", "2.3.7"),
             &[],
             "MVAPICH 2.3.7 (",
-            "built without libfabric",
+            "without a shared libfabric",
         ),
         (
             "libmpi.so.12",
@@ -79,7 +79,7 @@ fn mvapich_4_runs_as_it_is_or_on_mpich() {
     let (mvapich, mpich, site) = (need!(Flavor::Mvapich), need!(Flavor::Mpich5), Site::new());
     let program = mvapich.compile("mpis/sum.c");
     let report = site.output(site.belay().arg("doctor").arg(&program)).success().stdout;
-    assert!(report.contains("runs on MVAPICH 4."), "{report}");
+    assert!(report.contains("runs on MVAPICH"), "{report}");
     restored(on(&mpich, site.run(program))).success().prints(TOTAL);
     communicators_files_and_windows(&mvapich);
     crate::messages::survives_kills(Site::new().run(mvapich.compile("messages.c")).ranks(2));
