@@ -63,3 +63,35 @@ need_rust() {
 need_open_mpi() {
     need_packages openmpi-bin libopenmpi-dev libfabric1
 }
+
+# need_mpich_suite DIRECTORY: MPICH's test suite, from the source of the distribution's package.
+# apt gets lists of its own, so the system's stay as they are and it takes no root.
+need_mpich_suite() {
+    local suite=$1 scratch
+    [[ -d $suite ]] && return
+    need_packages xz-utils python3
+    say "Unpacking MPICH's test suite into $suite"
+    mkdir -p "$(dirname "$suite")"
+    scratch=$(mktemp -d "$suite.XXXXXX")
+    (
+        cd "$scratch" || exit
+        mkdir -p lists/partial suite
+        # shellcheck disable=SC2016 # These are apt's fields.
+        apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' \
+            "Codename: $(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" 'Created-By: Packages' |
+            sort -u >sources.list
+        [[ -s sources.list ]] || die "apt knows no archive of this distribution; run apt-get update"
+        local apt=(apt-get -qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=-
+            -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)")
+        "${apt[@]}" update
+        "${apt[@]}" source --download-only mpich
+        tar -xf mpich_*.orig.tar.* -C suite --no-same-owner --strip-components 3 \
+            --wildcards --no-wildcards-match-slash '*/test/mpi'
+        cd suite || exit
+        # The lists that its `configure` would generate, with the same defaults.
+        maint/gentests_dtp.sh --with-dtpools-datatypes=MPI_INT,MPI_INT:4+MPI_DOUBLE:8 >/dev/null
+        python3 maint/gen_coll_cvar.py >/dev/null
+    )
+    mv "$scratch/suite" "$suite"
+    rm -r "$scratch"
+}

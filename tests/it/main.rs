@@ -4,6 +4,7 @@
 mod harness;
 
 mod commands;
+mod conformance;
 mod files;
 mod hosts;
 mod limits;

@@ -96,7 +96,9 @@ impl Library {
             }
         };
         if !self.loads_provider {
-            return refuse("was built without a shared libfabric, so it cannot load Belay's provider");
+            return refuse(
+                "was built without a shared libfabric, so it cannot load Belay's provider",
+            );
         }
         if !family.is_like_mpich() && self.pmix_client.is_none() {
             return refuse("has no shared PMIx library to start from");

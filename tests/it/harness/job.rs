@@ -69,7 +69,11 @@ impl Job {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.process.ends_within(Duration::ZERO)
+        self.ends_within(Duration::ZERO)
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        self.process.ends_within(limit)
     }
 
     #[track_caller]
@@ -201,7 +205,12 @@ impl Job {
     /// Fails the test with all that is known about the job.
     #[track_caller]
     pub fn fail(&self, reason: &str) -> ! {
-        panic!("{reason}\n{}", transcript(&self.stdout(), &self.stderr(), &self.site.log()))
+        panic!("{reason}\n{}", self.transcript())
+    }
+
+    /// The ends of its output and of its log.
+    pub fn transcript(&self) -> String {
+        transcript(&self.stdout(), &self.stderr(), &self.site.log())
     }
 }
 

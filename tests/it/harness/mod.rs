@@ -22,6 +22,7 @@ pub mod outages;
 mod outcome;
 mod process;
 mod site;
+pub mod suite;
 
 use std::time::{Duration, Instant};
 

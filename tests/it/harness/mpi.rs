@@ -97,14 +97,29 @@ impl Mpi {
             Flavor::Mpich4 | Flavor::Mpich5 | Flavor::Mvapich => command.args(["-bind-to", "core"]),
             Flavor::Intel => {
                 // It listens on every interface whatever it is told, so it gets only a loopback.
-                command = Command::new("unshare");
-                command.args(["--map-root-user", "--net", "sh", "-c"]);
-                command.args(["ip link set lo up && exec \"$@\"", "sh"]).arg(self.tool("mpiexec"));
+                command = with_only_loopback(&Command::new(self.tool("mpiexec")));
                 command.args(["-bootstrap", "fork", "-localhost", "127.0.0.1"])
             }
         };
         command.args(["-n", &ranks.to_string()]);
         command
+    }
+
+    /// `mpicc` or `mpif90`, over the system's compilers.
+    pub fn compiler(&self, name: &str) -> Command {
+        let mut compiler = Command::new(self.tool(name));
+        compiler.envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")]);
+        compiler.envs([("OMPI_FC", "gfortran"), ("MPICH_FC", "gfortran")]);
+        if matches!(self.flavor, Flavor::Mpich5 | Flavor::Mvapich) {
+            // It leaves this to conda's own compilers.
+            compiler.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display()));
+        }
+        if self.flavor == Flavor::Intel {
+            // PyPI's wrappers know neither where they are nor where their modules are.
+            compiler.env("I_MPI_ROOT", &self.prefix);
+            compiler.arg(format!("-I{}/include/mpi/gfortran/11.1.0", self.prefix.display()));
+        }
+        compiler
     }
 
     /// Compiles a C or Fortran (`.f90`) file, named relative to `tests/programs`.
@@ -123,22 +138,11 @@ impl Mpi {
         // Tests run in parallel, so the program appears under its name only when it is whole.
         let scratch = tempfile::tempdir_in(&directory).expect("the cache is writable");
         let fortran = source.extension().is_some_and(|extension| extension == "f90");
-        let mut compiler = Command::new(self.tool(if fortran { "mpif90" } else { "mpicc" }));
+        let mut compiler = self.compiler(if fortran { "mpif90" } else { "mpicc" });
         if !fortran {
             compiler.args(["-D_GNU_SOURCE", "-Wall", "-pthread", "-I"]).arg(program_source(""));
         }
-        if matches!(self.flavor, Flavor::Mpich5 | Flavor::Mvapich) {
-            // It leaves this to conda's own compilers.
-            compiler.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display()));
-        }
-        if self.flavor == Flavor::Intel {
-            // PyPI's wrappers know neither where they are nor where their modules are.
-            compiler.env("I_MPI_ROOT", &self.prefix);
-            compiler.arg(format!("-I{}/include/mpi/gfortran/11.1.0", self.prefix.display()));
-        }
         let output = compiler
-            .envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")])
-            .envs([("OMPI_FC", "gfortran"), ("MPICH_FC", "gfortran")])
             .current_dir(scratch.path())
             .args(["-O2", "-g", "-o", "program"])
             .arg(&source)
@@ -173,6 +177,22 @@ impl Mpi {
     }
 }
 
+/// The same command in a network namespace of its own.
+pub(super) fn with_only_loopback(inner: &Command) -> Command {
+    let mut command = Command::new("unshare");
+    command.args([
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        "ip link set lo up && exec \"$@\"",
+        "sh",
+    ]);
+    command.arg(inner.get_program()).args(inner.get_args());
+    command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command
+}
+
 /// The path of a file in `tests/programs`.
 pub fn program_source(name: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
@@ -189,12 +209,12 @@ fn user_cache() -> PathBuf {
     env::home_dir().expect("there is a home directory").join(".cache")
 }
 
-fn conda_environments() -> PathBuf {
+pub(super) fn conda_environments() -> PathBuf {
     env::var_os("BELAY_TEST_MPIS").map_or_else(|| user_cache().join("belay-test-mpis"), Into::into)
 }
 
 /// The benchmarks may be run by another user than the one who built them.
-fn cache() -> PathBuf {
+pub(super) fn cache() -> PathBuf {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR"));
     match rustix::fs::access(target, Access::WRITE_OK) {
         Ok(()) => target.join("programs"),
