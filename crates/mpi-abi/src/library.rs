@@ -57,7 +57,10 @@ impl Library {
         let path = path.canonicalize().ok()?;
         let elf = Elf::read(&path).filter(|elf| elf.exports("PMPI_Init"))?;
         let (mut product, version) = Product::of(&elf);
-        if path.file_name()?.to_str().and_then(crays_part).is_some() {
+        let file = path.file_name()?.to_string_lossy();
+        if file.starts_with("libmpi_abi") {
+            product = Product::StandardAbi;
+        } else if crays_part(&file).is_some() {
             product = Product::CrayMpich;
         }
         let component =
@@ -90,6 +93,12 @@ impl Library {
             (Product::Mvapich, _) => Family::Mpich,
             (Product::CrayMpich, _) => {
                 return refuse("starts only through Cray's own PMI, which Belay does not serve");
+            }
+            (Product::StandardAbi, _) => {
+                return Err(Problem::new(format!(
+                    "{self} has the standard ABI, which Belay lacks"
+                ))
+                .hint("build the program with the same MPI's plain `mpicc`, for its `libmpi`"));
             }
             (Product::OpenMpi | Product::Unknown, _) => {
                 return refuse("is not an MPI that Belay can protect");

@@ -14,6 +14,8 @@ pub enum Product {
     IntelMpi,
     CrayMpich,
     Mvapich,
+    /// Any MPI's `libmpi_abi`, whose handles are those of the MPI 5 standard.
+    StandardAbi,
     Unknown,
 }
 
@@ -56,7 +58,7 @@ impl Product {
     pub fn interface(self) -> Option<Interface> {
         match self {
             Self::OpenMpi => Some(Interface::OpenMpi),
-            Self::Unknown => None,
+            Self::StandardAbi | Self::Unknown => None,
             _ => Some(Interface::Mpich),
         }
     }
@@ -88,7 +90,7 @@ impl fmt::Display for Product {
             Self::IntelMpi => "Intel MPI",
             Self::CrayMpich => "Cray MPICH",
             Self::Mvapich => "MVAPICH",
-            Self::Unknown => "MPI",
+            Self::StandardAbi | Self::Unknown => "MPI",
         })
     }
 }

@@ -75,6 +75,18 @@ fn a_program_from_a_cray_is_known_without_its_library() {
 }
 
 #[test]
+fn the_standard_abi_is_not_taken_for_its_vendors_own() {
+    for mpi in [need!(Flavor::Intel), need!(Flavor::Mpich5)] {
+        let (site, libraries) = (Site::new(), mpi.prefix.join("lib"));
+        site.write("program.c", "int MPI_Init(int *, char ***); int main() { MPI_Init(0, 0); }");
+        let mut cc = site.command("cc");
+        cc.args(["program.c", "-o", "program"]).arg(libraries.join("libmpi_abi.so.1"));
+        site.output(cc.arg(format!("-Wl,-rpath,{}", libraries.display()))).success();
+        assert!(refusal(&site, &["./program"]).contains("has the standard ABI"));
+    }
+}
+
+#[test]
 fn mvapich_4_runs_as_it_is_or_on_mpich() {
     let (mvapich, mpich, site) = (need!(Flavor::Mvapich), need!(Flavor::Mpich5), Site::new());
     let program = mvapich.compile("mpis/sum.c");
