@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use belay_control::link::Link;
+use belay_control::node;
 use belay_supervisor::{Every, Options};
+use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
 use super::{Outcome, placing};
@@ -54,9 +56,14 @@ struct Flags {
     /// directory in the background
     #[arg(long, value_name = "D")]
     local_dir: Option<PathBuf>,
-    /// The checkpoint protocol
-    #[arg(long, value_enum, default_value_t)]
-    protocol: Protocol,
+    /// The checkpoint protocol [default: feasible, or stop with shared windows]
+    #[arg(long, value_enum)]
+    protocol: Option<Protocol>,
+    /// Tell MPI which ranks share a node [default: if the program calls MPI_Win_allocate_shared]
+    #[arg(long, value_name = "yes|no", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "yes", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true)]
+    shared_windows: Option<bool>,
     /// Give up after this many restarts [default: only when restarts do not help]
     #[arg(long, value_name = "K")]
     max_restarts: Option<u32>,
@@ -74,21 +81,32 @@ struct Flags {
     no_bind: bool,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Protocol {
     /// No rank waits for another; agreement is put off until recovery
-    #[default]
     Feasible,
+    /// All ranks halt, are saved, and go on
+    Stop,
+}
+
+impl From<Protocol> for node::Protocol {
+    fn from(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Feasible => Self::Feasible,
+            Protocol::Stop => Self::Stop,
+        }
+    }
 }
 
 impl From<Flags> for Options {
     fn from(flags: Flags) -> Self {
-        let Protocol::Feasible = flags.protocol;
         let Flags { every, dir, max_restarts, mpi, keep, fresh, no_bind, local_dir, .. } = flags;
         Self {
             directory: dir,
             ranks: flags.placing.ranks,
             link: flags.link,
+            protocol: flags.protocol.map(Into::into),
+            shared_windows: flags.shared_windows,
             every,
             max_restarts,
             mpi_prefix: mpi,

@@ -17,3 +17,4 @@ mod state;
 mod storage;
 mod surroundings;
 mod tcp;
+mod windows;

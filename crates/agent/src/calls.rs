@@ -130,6 +130,10 @@ fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
                 let _ = packet::send(&caller.socket, &mut [0; 8], &is_made, &[]);
             });
         }
+        Request::Segment(call) => {
+            let name: Vec<u8> = packet::receive(socket, &mut buffer, drop)?;
+            mailbox.post(move |node| node.serve_segment(rank, call, &name, &caller));
+        }
         Request::Stack => {
             let addresses: Vec<u64> = packet::receive(socket, &mut buffer, drop)?;
             let frames = symbols::name_frames(caller.process, &addresses);
@@ -198,7 +202,10 @@ impl Node<'_> {
             }
             Request::Wiring { is_restored } => self.wire(rank, is_restored, &caller),
             Request::Parked { epoch } => self.parked(rank, epoch, caller),
-            Request::NotParked { .. } | Request::Made { .. } | Request::Stack => {
+            Request::NotParked { .. }
+            | Request::Made { .. }
+            | Request::Segment(_)
+            | Request::Stack => {
                 unreachable!("`greet` takes these")
             }
         }

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use belay_control::node::{Event, MpiUse};
+use belay_control::node::{Event, MpiUse, Protocol};
 use belay_control::rank::SNAPSHOT_SIGNAL;
 use belay_control::{Epoch, Problem, Rank, layout};
 use belay_image::Label;
@@ -21,8 +21,8 @@ use crate::calls::Caller;
 use crate::node::Node;
 use crate::staging::{StagingAreas, own_bytes};
 use crate::storage::Saving;
-use crate::system;
 use crate::tee::Tee;
+use crate::{segments, system};
 
 /// The signal does nothing if it finds the provider busy on another thread, so it is repeated.
 const FIRST_REMINDER: Duration = Duration::from_millis(2);
@@ -43,8 +43,12 @@ struct Current {
     began: Instant,
     next_signal: Instant,
     unanswered: BTreeSet<Rank>,
-    /// Ranks that stay parked, if the job is about to stop.
+    /// Under [`Protocol::Stop`], the ranks that wait for the others to park, and since when.
+    arrived: Vec<(Rank, Caller, Instant)>,
+    /// Ranks that stay parked after their snapshots: until the cut, or for good.
     held: Option<Vec<ParkedRank>>,
+    /// The job is about to stop or move.
+    is_last: bool,
     assumptions: BTreeMap<Rank, Assumptions>,
 }
 
@@ -68,7 +72,9 @@ impl Node<'_> {
             began: now,
             next_signal: now,
             unanswered: running.map(|(&rank, _)| rank).collect(),
-            held: hold.then(Vec::new),
+            arrived: Vec::new(),
+            held: (hold || self.job.protocol == Protocol::Stop).then(Vec::new),
+            is_last: hold,
             assumptions: BTreeMap::new(),
         });
     }
@@ -84,6 +90,10 @@ impl Node<'_> {
         let Some(current) = self.checkpoints.current.as_mut() else { return next_look };
         current.unanswered.retain(|rank| self.slots.get(rank).is_some_and(|slot| !slot.has_ended));
         if current.unanswered.is_empty() {
+            let epoch = current.epoch;
+            for (rank, caller, started) in std::mem::take(&mut current.arrived) {
+                self.snapshot(rank, epoch, caller, started);
+            }
             return next_look;
         }
         let (now, epoch, waited) = (Instant::now(), current.epoch, current.began.elapsed());
@@ -109,7 +119,10 @@ impl Node<'_> {
                 }
             }
         }
-        Some(next_signal)
+        // Ranks that have parked must not wait on for one that was just given up.
+        let is_awaiting =
+            self.checkpoints.current(epoch).is_some_and(|it| !it.unanswered.is_empty());
+        Some(if is_awaiting { next_signal } else { now })
     }
 
     /// Whether this is the rank's first answer for the epoch in flight.
@@ -133,6 +146,14 @@ impl Node<'_> {
         if !self.is_awaited(rank, epoch) {
             return;
         }
+        match self.checkpoints.current(epoch).filter(|_| self.job.protocol == Protocol::Stop) {
+            Some(current) => current.arrived.push((rank, caller, started)),
+            None => self.snapshot(rank, epoch, caller, started),
+        }
+    }
+
+    fn snapshot(&mut self, rank: Rank, epoch: Epoch, caller: Caller, started: Instant) {
+        let segments = self.segments_of(rank);
         // Before the hold, which would keep it from writing its files.
         let tee = self.settle_tee(rank, caller.process);
         self.journal.hold(rank);
@@ -164,8 +185,10 @@ impl Node<'_> {
                 },
                 journal: &fs::canonicalize(journal)?,
                 scratch: &fs::canonicalize(scratch)?,
+                segments: &segments,
             };
-            let bytes = depot.as_ref().map_or(0, |_| own_bytes(caller.process));
+            let bytes = (depot.as_ref())
+                .map_or(0, |_| own_bytes(caller.process) + segments::kept_bytes(&segments));
             let mut saving =
                 Saving::begin(&job, depot, Label { job: job.token, epoch, rank }, bytes);
             let captured = parked.capture(&surroundings, staging, &mut saving.writer);
@@ -243,6 +266,9 @@ impl Node<'_> {
     pub fn cut(&mut self, epoch: Epoch) {
         let Some(current) = self.checkpoints.current(epoch) else { return };
         let assumptions = std::mem::take(&mut current.assumptions);
+        if !current.is_last {
+            current.held = None;
+        }
         self.cut_files(epoch, assumptions);
     }
 

@@ -9,7 +9,9 @@ use std::path::Path;
 use std::process::Command;
 
 use belay_control::node::Job;
-use belay_control::rank::{AGENT_VARIABLE, RANK_VARIABLE, RESTORING_VARIABLE, SECRET_VARIABLE};
+use belay_control::rank::{
+    AGENT_VARIABLE, NODE_RANKS_VARIABLE, RANK_VARIABLE, RESTORING_VARIABLE, SECRET_VARIABLE,
+};
 use belay_control::{Rank, layout};
 
 use crate::binding::Share;
@@ -31,21 +33,21 @@ const OF_SLURM_TASK: [&str; 2] = ["SLURM_TASK_PID", "SLURM_GTIDS"];
 /// Where a rank stands on its node.
 pub struct Place {
     pub local_rank: usize,
-    pub local_ranks: usize,
+    pub node_ranks: Vec<Rank>,
     pub share: Share,
 }
 
 pub fn command(job: &Job, rank: Rank, place: &Place, is_restoring: bool) -> Command {
     let mut command = Command::new(&job.command[0]);
     command.args(&job.command[1..]).current_dir(&job.working_directory).env_clear();
-    // The rank believes that it has the node to itself, so it must be told its share.
+    // The rank may believe that it has the node to itself, so it must be told its share.
     command.env("OMP_NUM_THREADS", place.share.cores.to_string());
     let inherited = job.environment.iter();
     command
         .envs(inherited.filter_map(|(name, value)| Some((name, here(name, value, rank, place)?))));
     command.envs(belay_pmi::rank_environment(
         [rank as usize, job.ranks as usize],
-        [place.local_rank, place.local_ranks],
+        [place.local_rank, place.node_ranks.len()],
     ));
     let library = job.payload.join(layout::RANK_LIBRARY);
     let preloads: Vec<_> =
@@ -57,7 +59,12 @@ pub fn command(job: &Job, rank: Rank, place: &Place, is_restoring: bool) -> Comm
         .env(AGENT_VARIABLE, calls::socket_name(job, rank))
         .env(SECRET_VARIABLE, secret)
         .env(RANK_VARIABLE, rank.to_string())
+        .env_remove(NODE_RANKS_VARIABLE)
         .env_remove(RESTORING_VARIABLE);
+    if job.shared_windows {
+        let ranks: Vec<_> = place.node_ranks.iter().map(Rank::to_string).collect();
+        command.env(NODE_RANKS_VARIABLE, ranks.join(","));
+    }
     if is_restoring {
         command.env(RESTORING_VARIABLE, "1");
     }

@@ -66,6 +66,7 @@ impl Node<'_> {
         self.kill_groups();
         children::kill_all(|_| true);
         self.slots.clear();
+        self.segments = Default::default();
         self.incarnation = None;
         self.recovery = None;
         self.gathers = Default::default();

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use belay_control::cores::{self, Core};
 use belay_control::node::Launch;
+use belay_control::seating::Seating;
 use belay_control::{Epoch, NodeId, Rank};
-use belay_pmi::{Exchange, Exchanged, Membership};
+use belay_pmi::{Exchange, Exchanged, Layout, Membership};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,7 +19,7 @@ use crate::storage::Offer;
 impl Node<'_> {
     pub fn launch(&mut self, Launch { incarnation: number, from, exited, seating }: Launch) {
         let mut ranks = seating.of_node(self.id).map_or(Vec::new(), |seat| seat.ranks.clone());
-        let membership = self.membership(number, &ranks);
+        let membership = self.membership(number, &ranks, &seating);
         self.services.begin(membership);
         ranks.retain(|rank| !exited.contains(rank));
         self.checkpoints.areas.keep_only(&ranks);
@@ -72,12 +73,15 @@ impl Node<'_> {
         let here = pooled.into_iter().zip(shares).filter(|((seat, _), _)| seat.node == self.id);
         self.places = here
             .map(|((seat, local_rank), share)| {
-                (seat.ranks[local_rank], Place { local_rank, local_ranks: seat.ranks.len(), share })
+                (
+                    seat.ranks[local_rank],
+                    Place { local_rank, node_ranks: seat.ranks.clone(), share },
+                )
             })
             .collect();
     }
 
-    fn membership(&mut self, incarnation: u32, ranks: &[Rank]) -> Membership {
+    fn membership(&mut self, incarnation: u32, ranks: &[Rank], seating: &Seating) -> Membership {
         let purpose = format!("the PMIx namespace of incarnation {incarnation}");
         let mut name = [0; 16];
         let mut hasher = blake3::Hasher::new_keyed(&self.job.secret);
@@ -95,6 +99,10 @@ impl Node<'_> {
             });
         });
         let local_ranks = u32::try_from(ranks.len()).expect("a rank's number has 32 bits");
-        Membership { name: u128::from_le_bytes(name), local_ranks, exchange }
+        let layout = match self.job.shared_windows {
+            true => Layout::of(seating),
+            false => Layout::apart(self.job.ranks),
+        };
+        Membership { name: u128::from_le_bytes(name), local_ranks, layout, exchange }
     }
 }

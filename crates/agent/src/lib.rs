@@ -20,6 +20,7 @@ mod node;
 mod open_files;
 mod processes;
 mod recovery;
+mod segments;
 mod slot;
 mod staging;
 mod storage;

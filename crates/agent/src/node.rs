@@ -22,6 +22,7 @@ use crate::half_line::HalfLine;
 use crate::halt::Halting;
 use crate::mailbox::{self, Inbox, Mailbox};
 use crate::recovery::Recovery;
+use crate::segments::Segments;
 use crate::slot::{Outlet, Slot};
 use crate::storage::Storage;
 use crate::wiring::Wiring;
@@ -60,6 +61,7 @@ pub struct Node<'a> {
     /// How many this agent has been ordered.
     pub launches: u64,
     pub checkpoints: Checkpoints,
+    pub segments: Segments,
     pub storage: Storage,
     pub recovery: Option<Recovery>,
     pub halting: Option<Halting>,
@@ -134,6 +136,7 @@ impl<'a> Node<'a> {
             incarnation: None,
             launches: 0,
             checkpoints: Checkpoints::default(),
+            segments: Segments::default(),
             storage: Storage::default(),
             recovery: None,
             halting: None,
@@ -255,7 +258,10 @@ impl<'a> Node<'a> {
             }
             Order::Drain { epoch } => self.drain(epoch),
             Order::Gathered { topic, parts } => self.gathered(&topic, parts),
-            Order::Lease { until } => self.extend_lease(until),
+            Order::Lease { until } => {
+                self.extend_lease(until);
+                self.free_unused_segments();
+            }
             Order::Halt { stacks } => self.halt(stacks),
             Order::Input { offset, bytes } => {
                 if let Some(input) = self.slots.get_mut(&0).and_then(|slot| slot.input.as_mut()) {

@@ -50,15 +50,25 @@ impl Node<'_> {
                 Some(depot) => depot.obtain(from, rank, area.as_mut()),
                 None => storage::from_job_directory(&job, from, rank, area.as_mut()),
             };
-            (rank, area, image)
+            let with_segments = |image: Verified| match image.make_segments() {
+                Ok(segments) => Ok((image, segments)),
+                Err(error) => {
+                    let problem = cannot("restore shared memory")(error);
+                    Err(Unobtainable { problem: of_rank(rank, problem), is_damage: false })
+                }
+            };
+            (rank, area, image.and_then(with_segments))
         };
         self.work(
             move || crate::in_parallel(areas, verify),
             move |node, results| {
-                let mut images = Vec::new();
+                let (mut images, mut segments) = (Vec::new(), Vec::new());
                 for (rank, area, verified) in results {
                     node.checkpoints.areas.put_back(rank, area);
-                    images.push(verified.map(|image| (rank, Arc::new(image))));
+                    images.push(verified.map(|(image, kept)| {
+                        segments.extend(kept);
+                        (rank, Arc::new(image))
+                    }));
                 }
                 match images.into_iter().collect() {
                     _ if node.incarnation.is_none() => {}
@@ -66,6 +76,9 @@ impl Node<'_> {
                         node.unusable(from, problem, is_damage)
                     }
                     Ok(images) => {
+                        for (segment, file) in segments {
+                            node.segments.add(segment, file);
+                        }
                         node.recovery =
                             Some(Recovery { epoch: from, images, waiting: BTreeMap::new() });
                         node.after_rollback(from, move |node| node.spawn_all(&ranks, from));
@@ -176,6 +189,8 @@ impl Node<'_> {
         for ((rank, image), caller) in images.into_iter().zip(waiting.into_values()) {
             let mut supplies =
                 self.supplies(rank, &image).map_err(cannot("make a rank's descriptors"))?;
+            let segments = self.segments.supplies(image.process());
+            supplies.extend(segments.map_err(|problem| of_rank(rank, problem))?);
             if let Some(offsets) = &image.process().tee_offsets {
                 let tee = tees.get(&rank).ok_or(io::ErrorKind::NotFound.into());
                 match tee.and_then(|tee| tee.seek(offsets).and_then(|()| tee.inlet())) {

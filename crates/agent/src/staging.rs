@@ -9,8 +9,8 @@ use belay_control::node::Event;
 use belay_imager::Staging;
 use belay_imager::proc::{Proc, bytes_field};
 
-use crate::memory;
 use crate::node::Node;
+use crate::{memory, segments};
 
 /// Enough to stream an image through at full speed.
 const SMALL_BYTES: u64 = 8 << 20;
@@ -93,6 +93,9 @@ fn address_space_left(process: Proc) -> u64 {
 
 impl Node<'_> {
     pub fn prepare(&mut self) {
+        self.free_unused_segments();
+        let shared = |&rank| (rank, segments::kept_bytes(&self.segments_of(rank)));
+        let shared: BTreeMap<Rank, u64> = self.slots.keys().map(shared).collect();
         let areas = &mut self.checkpoints.areas;
         // Staging takes at most half of what the job leaves free.
         let free = memory::available_bytes() + areas.resident_bytes();
@@ -103,8 +106,8 @@ impl Node<'_> {
         for (&rank, slot) in &self.slots {
             let area = areas.take(rank);
             if let Some(mpi) = &slot.mpi {
-                let own = own_bytes(mpi.process);
-                // Shared memory and unnamed files show only in the last snapshot.
+                let own = own_bytes(mpi.process) + shared[&rank];
+                // Other shared memory and unnamed files show only in the last snapshot.
                 let extra = area.as_ref().map_or(0, Staging::bytes_from_files);
                 needs.push((rank, own + extra, address_space_left(mpi.process) / 2, area));
             }

@@ -40,12 +40,26 @@ pub struct Job {
     pub working_directory: OsString,
     /// The whole environment of the command; the agent adds its own variables.
     pub environment: Vec<(OsString, OsString)>,
+    pub protocol: Protocol,
+    /// Whether MPI is told which ranks share a node. It needs [`Protocol::Stop`].
+    pub shared_windows: bool,
     /// Whether each rank gets its own share of the cores.
     pub bind: bool,
     /// Whether ranks may come to run on other machines, so that their local files must travel.
     pub may_move: bool,
     /// The files that the supervisor's own output goes to.
     pub own_output: Vec<PathBuf>,
+}
+
+/// How the ranks' snapshots of one epoch are timed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    /// Each rank at its own moment.
+    #[default]
+    Feasible,
+    /// No rank is copied before all of its node have parked, and none goes on before the cut.
+    Stop,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

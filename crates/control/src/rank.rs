@@ -14,6 +14,8 @@ pub const SECRET_VARIABLE: &str = "BELAY_SECRET";
 pub const RANK_VARIABLE: &str = "BELAY_RANK";
 /// Set while a rank is to be restored: each new process asks whether it is the one to take over.
 pub const RESTORING_VARIABLE: &str = "BELAY_RESTORING";
+/// Set only with shared windows: the node's ranks, with commas between them.
+pub const NODE_RANKS_VARIABLE: &str = "BELAY_NODE_RANKS";
 
 /// The real-time signal that asks for a snapshot: `SIGRTMAX - 1`.
 pub const SNAPSHOT_SIGNAL: i32 = 63;
@@ -72,6 +74,15 @@ pub enum Request {
     /// A script has made a directory or a link, or found that it `existed`. A packet with its path
     /// from the descriptor `directory` follows. Answered by a `bool`: is it to count as made?
     Made { directory: i32, existed: bool },
+    /// About memory that the MPI shares by name. A packet with the name follows. Answered by an
+    /// `i32`: an error number, or zero and any descriptor.
+    Segment(SegmentCall),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SegmentCall {
+    Open { create: bool, exclusive: bool },
+    Unlink,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -29,6 +29,7 @@ const YIELDS_SKIPPED: u32 = 2048;
 /// better place to block than the poll.
 static MPI_YIELDS: AtomicBool = AtomicBool::new(false);
 static SHARES_CORES: AtomicBool = AtomicBool::new(false);
+static SLEEPS_LIGHTLY: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub struct Idleness {
@@ -70,6 +71,11 @@ pub fn shares_cores() -> bool {
 
 pub fn set_shares_cores(shares_cores: bool) {
     SHARES_CORES.store(shares_cores, Ordering::Relaxed);
+}
+
+/// For an MPI that also waits on shared memory of its own, where nothing would wake the rank.
+pub fn sleep_lightly() {
+    SLEEPS_LIGHTLY.store(true, Ordering::Relaxed);
 }
 
 /// Stands in for the `sched_yield` in an MPI's wait loop, which takes longer than a message.
@@ -153,6 +159,7 @@ impl Node {
 
     /// Asks peers for a wake-up call, then looks once more for what came before they could know.
     fn prepare_sleep(&mut self, longest: Duration) -> Rest {
+        let longest = if SLEEPS_LIGHTLY.load(Ordering::Relaxed) { NAP } else { longest };
         let nap = self.link.announce_sleep(self.engine.awaits_acknowledgements(), longest);
         self.idleness.may_have_sleepers = true;
         let moved = self.progress();

@@ -24,7 +24,7 @@ use belay_control::rank::Placement;
 use belay_control::{Epoch, Rank};
 use belay_protocol::Layout;
 
-pub use idle::yield_processor;
+pub use idle::{sleep_lightly, yield_processor};
 pub use node::{is_in_use, request_snapshot};
 pub use settings::allows_shared_memory;
 

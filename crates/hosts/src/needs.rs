@@ -1,4 +1,4 @@
-//! The instruction sets that each rank started with.
+//! What each rank started with and must keep: instruction sets, and perhaps its neighbours.
 
 use belay_control::Rank;
 use belay_control::processor::InstructionSets;
@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 
 /// Ranks that started on like processors are of one kind. Ranks of no kind need nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Needs(Vec<Kind>);
+pub struct Needs {
+    kinds: Vec<Kind>,
+    /// Ranks that share memory. If there are any, every rank is in one.
+    pub(crate) groups: Vec<Vec<Rank>>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Kind {
@@ -25,17 +29,17 @@ impl Needs {
             }
         }
         kinds.iter_mut().for_each(|kind| kind.ranks.sort_unstable());
-        Self(kinds)
+        Self { kinds, groups: Vec::new() }
     }
 
     /// The ranks by what they need, the most demanding first.
     pub(crate) fn sort(&self, ranks: &[Rank]) -> Vec<(InstructionSets, Vec<Rank>)> {
         let mut groups: Vec<_> =
-            self.0.iter().map(|kind| (kind.instruction_sets.clone(), Vec::new())).collect();
+            self.kinds.iter().map(|kind| (kind.instruction_sets.clone(), Vec::new())).collect();
         groups.push(Default::default());
         for &rank in ranks {
-            let kind = self.0.iter().position(|kind| kind.ranks.binary_search(&rank).is_ok());
-            groups[kind.unwrap_or(self.0.len())].1.push(rank);
+            let kind = self.kinds.iter().position(|kind| kind.ranks.binary_search(&rank).is_ok());
+            groups[kind.unwrap_or(self.kinds.len())].1.push(rank);
         }
         groups.retain(|(_, ranks)| !ranks.is_empty());
         groups.sort_by_key(|(sets, _)| std::cmp::Reverse(sets.len()));
@@ -43,7 +47,7 @@ impl Needs {
     }
 
     pub(crate) fn allow(&self, rank: Rank, offered: &InstructionSets) -> bool {
-        let kind = self.0.iter().find(|kind| kind.ranks.binary_search(&rank).is_ok());
+        let kind = self.kinds.iter().find(|kind| kind.ranks.binary_search(&rank).is_ok());
         kind.is_none_or(|kind| kind.instruction_sets.is_subset(offered))
     }
 }

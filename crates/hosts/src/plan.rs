@@ -1,5 +1,7 @@
 //! Which ranks sit where, as nodes go and come. A place's index is its node's number.
 
+mod groups;
+
 use std::collections::BTreeMap;
 use std::mem;
 
@@ -25,6 +27,7 @@ pub struct Place {
 pub struct Plan {
     places: Vec<Place>,
     needs: Needs,
+    keeps_together: bool,
 }
 
 /// Ranks that change their node.
@@ -41,6 +44,8 @@ pub struct Stranded {
     pub rank: Rank,
     /// What the most able node lacks. Empty if no node is left.
     pub missing: Vec<String>,
+    /// How many ranks must go together, if that is more than any node takes.
+    pub group: Option<usize>,
 }
 
 impl Place {
@@ -79,7 +84,7 @@ impl Plan {
         for place in &mut places {
             place.ranks.extend(misfits.by_ref().take(place.due - place.ranks.len()));
         }
-        Self { places, needs }
+        Self { places, needs, keeps_together: false }
     }
 
     /// As a spare.
@@ -122,6 +127,10 @@ impl Plan {
         if afresh {
             next.needs = Needs::default();
         }
+        if !next.needs.groups.is_empty() {
+            next.seat_groups()?;
+            return Ok(mem::replace(self, next).moves_to(self));
+        }
         let mut homeless = Vec::new();
         for index in 0..next.places.len() {
             let place = &mut next.places[index];
@@ -136,6 +145,10 @@ impl Plan {
         if afresh {
             let seats = next.places.iter().map(|it| (&it.instruction_sets, &it.ranks[..]));
             next.needs = Needs::of(seats);
+            if next.keeps_together {
+                let seats = (0..next.places.len()).map(|index| next.ranks(index));
+                next.needs.groups = seats.filter(|ranks| !ranks.is_empty()).collect();
+            }
         }
         Ok(mem::replace(self, next).moves_to(self))
     }
@@ -185,7 +198,7 @@ impl Plan {
     fn strand(&self, rank: Rank, needed: &InstructionSets) -> Stranded {
         let present = self.places.iter().filter(|place| !place.is_gone);
         let lacks = present.map(|place| Vec::from_iter(needed - &place.instruction_sets));
-        Stranded { rank, missing: lacks.min_by_key(Vec::len).unwrap_or_default() }
+        Stranded { rank, missing: lacks.min_by_key(Vec::len).unwrap_or_default(), group: None }
     }
 
     fn relieve(&mut self) {

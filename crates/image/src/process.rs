@@ -34,6 +34,8 @@ pub struct Process {
     pub mappings: Vec<Mapping>,
     pub files: Vec<MappedFile>,
     pub unnamed_files: Vec<UnnamedFile>,
+    /// Those that this image holds for all their users.
+    pub segments: Vec<(Segment, SavedFile)>,
     pub pipes: Vec<Pipe>,
     pub socket_pairs: Vec<SocketPair>,
     pub opens: Vec<Open>,
@@ -111,9 +113,29 @@ pub struct Stamp {
 
 /// A deleted file, a memfd or anonymous shared memory.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct UnnamedFile {
+pub enum UnnamedFile {
+    Own(SavedFile),
+    /// Its contents are in the image of one of its users.
+    Segment {
+        id: u64,
+    },
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedFile {
     pub bytes: u64,
     pub saved: Vec<Extent>,
+}
+
+/// Memory that the MPI shares between ranks of one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    /// Random, since the ranks of several nodes may come to share one.
+    pub id: u64,
+    /// Until the MPI removes it.
+    pub name: Option<Vec<u8>>,
+    /// The ranks that have opened it.
+    pub users: BTreeSet<u32>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -196,6 +218,9 @@ pub enum Role {
     Pmix,
     /// The pipe to a `tee` in the wrapper script.
     Tee,
+    Segment {
+        id: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

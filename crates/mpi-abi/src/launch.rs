@@ -23,6 +23,8 @@ pub struct Launch {
     pub mpi: Option<String>,
     /// Something that the user should know.
     pub notice: Option<String>,
+    /// The program, or a library of its own, that calls `MPI_Win_allocate_shared`.
+    pub maker_of_shared_windows: Option<String>,
 }
 
 impl Launch {
@@ -62,7 +64,11 @@ pub fn plan_launch(
     let planner = Planner { surroundings, chosen, links_directory };
     let mut launch = match program {
         Program::Script => planner.unseen()?,
-        Program::Binary(binary) => planner.binary(&binary)?,
+        Program::Binary(binary) => {
+            let libraries = binary.libraries(surroundings, &[])?;
+            let maker_of_shared_windows = binary.maker_of_shared_windows(&libraries);
+            Launch { maker_of_shared_windows, ..planner.binary(&binary, libraries)? }
+        }
     };
     launch.environment.extend(AT_LOAD.map(|(name, value)| (name.into(), value.into())));
     Ok(launch)
@@ -87,9 +93,8 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn binary(&self, binary: &Binary) -> Result<Launch, Problem> {
+    fn binary(&self, binary: &Binary, libraries: Libraries) -> Result<Launch, Problem> {
         let name = &binary.name;
-        let libraries = binary.libraries(self.surroundings, &[])?;
         let own = libraries.mpi();
         let is_chosen = |own: &Library| self.chosen.as_ref().is_none_or(|mpi| mpi.path == own.path);
         let stays = own.as_ref().is_some_and(|own| is_chosen(own) && own.protectable().is_ok());

@@ -15,6 +15,7 @@ mod program;
 pub mod settings;
 mod substitute;
 mod surroundings;
+pub mod windows;
 
 pub use installed::installed_mpis;
 pub use launch::{Launch, named_mpi, plan_launch};

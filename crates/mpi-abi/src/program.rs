@@ -250,6 +250,13 @@ impl Binary {
         Ok(Libraries(entries.collect()))
     }
 
+    /// The program or else its first library that calls `MPI_Win_allocate_shared`.
+    pub fn maker_of_shared_windows(&self, libraries: &Libraries) -> Option<String> {
+        let files = libraries.0.iter().filter_map(|(name, path)| Some((name, path.as_ref()?)));
+        let mut files = [(&self.name, &self.path)].into_iter().chain(files);
+        files.find(|(_, path)| crate::windows::are_made_by(path)).map(|(name, _)| name.clone())
+    }
+
     /// For a program with no MPI among its libraries: passes one that may yet start or load one.
     pub fn check_may_reach_mpi(&self, libraries: &Libraries) -> Result<(), Problem> {
         let name = &self.name;

@@ -3,6 +3,7 @@
 mod fence;
 mod gate;
 mod imports;
+mod layout;
 mod pmi1;
 mod pmix;
 
@@ -14,6 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use belay_control::rank::Launcher;
 use belay_control::{Problem, Rank};
+pub use layout::Layout;
 
 /// Told of a rank that aborts the job, with its exit code.
 pub type OnAbort = Box<dyn Fn(Rank, i32) + Send + Sync>;
@@ -30,6 +32,7 @@ pub struct Membership {
     /// The same on every node, new in each incarnation, and not to be guessed.
     pub name: u128,
     pub local_ranks: u32,
+    pub layout: Layout,
     pub exchange: Exchange,
 }
 

@@ -17,6 +17,8 @@ use crate::{Membership, OnAbort, lock};
 
 /// Longer than any request that keeps to the limits we announce; a longer one ends the connection.
 const MAX_LINE_BYTES: u64 = 64 << 10;
+/// The limit on values that we announce, unless the ranks' mapping needs more.
+const VALUE_BYTES: usize = 1024;
 
 /// Whether a rank's barriers wait for the other ranks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +32,7 @@ pub enum Stage {
 pub struct World {
     name: String,
     ranks: u32,
+    value_bytes: usize,
     membership: Membership,
     on_abort: Arc<OnAbort>,
     state: Mutex<State>,
@@ -51,10 +54,11 @@ struct State {
 
 impl World {
     pub fn new(name: String, ranks: u32, membership: Membership, on_abort: Arc<OnAbort>) -> Self {
-        // One rank on each of `ranks` nodes, so MPICH shares no memory between them.
-        let mapping = ("PMI_process_mapping".to_owned(), format!("(vector,(0,{ranks},1))"));
+        let mapping = ("PMI_process_mapping".to_owned(), membership.layout.mapping());
+        let value_bytes = VALUE_BYTES.max(mapping.1.len() + 1);
         let state = Mutex::new(State { values: [mapping].into(), ..State::default() });
-        Self { name, ranks, membership, on_abort, state, barrier_passed: Condvar::new() }
+        let barrier_passed = Condvar::new();
+        Self { name, ranks, value_bytes, membership, on_abort, state, barrier_passed }
     }
 
     /// Starts a thread that answers `rank` until the returned socket is closed.
@@ -120,7 +124,9 @@ impl World {
         }
         Some(match line.strip_prefix("cmd=")?.split_whitespace().next()? {
             "init" => "response_to_init rc=0 pmi_version=1 pmi_subversion=1".to_owned(),
-            "get_maxes" => "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".to_owned(),
+            "get_maxes" => {
+                format!("maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max={}", self.value_bytes)
+            }
             "get_appnum" => "appnum rc=0 appnum=0".to_owned(),
             "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", self.name),
             "get_universe_size" => format!("universe_size rc=0 size={}", self.ranks),

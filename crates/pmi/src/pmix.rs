@@ -126,16 +126,17 @@ impl Server {
         let name = CString::new(name).expect("digits hold no NUL");
 
         let scratch = c_path(scratch);
-        let of_rank = |rank| {
+        let of_rank = |(rank, local_rank)| {
             [
                 Info::new(key::RANK, Value::rank(rank)),
                 Info::new(key::APPNUM, Value::number(0)),
-                Info::new(key::LOCAL_RANK, Value::short(0)),
-                Info::new(key::NODE_RANK, Value::short(0)),
+                Info::new(key::LOCAL_RANK, Value::short(local_rank)),
+                Info::new(key::NODE_RANK, Value::short(local_rank)),
                 Info::new(key::PROCDIR, Value::string(&scratch)),
             ]
         };
-        let of_ranks: Vec<_> = (0..ranks).map(of_rank).collect();
+        let of_ranks: Vec<_> =
+            (0..ranks).zip(membership.layout.local_ranks()).map(of_rank).collect();
         let arrays: Vec<_> = of_ranks.iter().map(|items| Array::new(items)).collect();
         let mut facts = vec![
             Info::new(key::JOB_SIZE, Value::number(ranks)),

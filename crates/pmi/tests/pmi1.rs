@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use belay_control::Rank;
 use belay_control::rank::Launcher;
 use belay_mpi_abi::PMI1_INITIALISED;
-use belay_pmi::{Exchange, Exchanged, Membership, Services};
+use belay_pmi::{Exchange, Exchanged, Layout, Membership, Services};
 
 struct Client(BufReader<UnixStream>);
 
@@ -43,7 +43,12 @@ fn two_ranks() -> (Services, Receiver<(Rank, i32)>) {
     let (sender, aborts) = mpsc::channel();
     let on_abort = Box::new(move |rank, code| sender.send((rank, code)).unwrap());
     let services = Services::new(2, 1, "/nonexistent".as_ref(), on_abort);
-    services.begin(Membership { name: 1, local_ranks: 2, exchange: exchange_among(1) });
+    services.begin(Membership {
+        name: 1,
+        local_ranks: 2,
+        layout: Layout::apart(2),
+        exchange: exchange_among(1),
+    });
     (services, aborts)
 }
 
@@ -67,7 +72,12 @@ fn a_barrier_waits_for_every_ranks_values() {
 
 #[test]
 fn a_barrier_carries_values_between_nodes() {
-    let membership = Membership { name: 1, local_ranks: 1, exchange: exchange_among(2) };
+    let membership = Membership {
+        name: 1,
+        local_ranks: 1,
+        layout: Layout::apart(2),
+        exchange: exchange_among(2),
+    };
     let [(one, _), (other, _)] = [two_ranks(), two_ranks()];
     one.begin(membership.clone());
     other.begin(membership);
@@ -95,7 +105,12 @@ fn a_new_incarnation_forgets_ranks_that_died_in_a_barrier() {
     let mut dead = Client::join(&services, 0);
     dead.ask("cmd=put key=address value=stale");
     dead.send("cmd=barrier_in");
-    services.begin(Membership { name: 2, local_ranks: 2, exchange: exchange_among(1) });
+    services.begin(Membership {
+        name: 2,
+        local_ranks: 2,
+        layout: Layout::apart(2),
+        exchange: exchange_among(1),
+    });
     assert_eq!(dead.receive(), "");
     assert!(Client::join(&services, 1).ask("cmd=get key=address").contains("rc=1"));
 }

@@ -88,11 +88,14 @@ pub fn examine(
         let launch = plan_launch(command, &environment, &here, mpi, &links);
         launch.iter().for_each(|launch| launch.change(&mut environment));
         let name = program.display();
+        let maker = launch.as_ref().ok().and_then(|it| it.maker_of_shared_windows.as_deref());
+        let windows = maker.map(crate::windows::reason);
         let finding = launch.map(|launch| match launch.mpi {
             Some(mpi) => format!("`{name}` runs on {mpi}"),
             None => format!("`{name}` may start or load an MPI, which MPI_Init will then check"),
         });
         checks.push(Check::new("program", Verdict::Failed, finding));
+        checks.extend(windows.map(|reason| Check::new("windows", Verdict::Warning, Ok(reason))));
     }
     let hosts = fleet::survey(placing, command, environment, &here, payload).transpose();
     checks.extend(hosts.map(|finding| Check::new("hosts", Verdict::Failed, finding)));

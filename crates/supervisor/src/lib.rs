@@ -21,6 +21,7 @@ mod settings;
 mod signals;
 mod space;
 mod start;
+mod windows;
 mod words;
 
 pub use batch::{abandoned, resume, run, stand_sentinel};

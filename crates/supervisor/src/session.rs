@@ -125,6 +125,8 @@ pub fn agent_job(record: &JobRecord, directory: &JobDirectory) -> Job {
             .iter()
             .map(|(name, it)| (name.to_os(), it.to_os()))
             .collect(),
+        protocol: record.protocol,
+        shared_windows: record.shared_windows,
         bind: record.bind,
         may_move: record.local_directory.is_some() || std::env::var_os("SLURM_JOB_ID").is_some(),
         own_output: ["/proc/self/fd/1", "/proc/self/fd/2"]

@@ -6,13 +6,14 @@ use std::path::{self, PathBuf};
 
 use belay_control::Problem;
 use belay_control::link::Link;
-use belay_control::node::Secret;
+use belay_control::node::{Protocol, Secret};
 
 use crate::directory::records::{JobRecord, Text};
 use crate::fleet::Placing;
 use crate::input::InputFile;
 use crate::machine::Every;
 use crate::payload::Payload;
+use crate::windows;
 
 /// The flags of `run` and `resume`. What is left out keeps its default, or the job's earlier value.
 #[derive(Default)]
@@ -20,6 +21,8 @@ pub struct Options {
     pub directory: Option<PathBuf>,
     pub ranks: Option<u32>,
     pub link: Option<Link>,
+    pub protocol: Option<Protocol>,
+    pub shared_windows: Option<bool>,
     pub every: Option<Every>,
     pub max_restarts: Option<u32>,
     pub mpi_prefix: Option<PathBuf>,
@@ -50,6 +53,7 @@ pub fn describe_job(
         mpi_prefix.as_deref(),
         &crate::payload::substitutes_directory(&payload_directory),
     )?;
+    let windows = windows::choose(options, launch.maker_of_shared_windows.as_deref())?;
     launch.change(&mut environment);
     let record = JobRecord {
         created: jiff::Timestamp::now(),
@@ -68,13 +72,15 @@ pub fn describe_job(
         mpi_prefix: mpi_prefix.map(Text::new),
         input_file: InputFile::of_standard_input(),
         link: options.link.clone().unwrap_or_default(),
+        protocol: windows.protocol,
+        shared_windows: windows.shared_windows,
         every: options.every.unwrap_or_default(),
         max_restarts: options.max_restarts,
         keep: options.keep,
         bind: !options.no_bind,
         local_directory: absolute_local_directory(options),
     };
-    Ok((record, launch.notice.into_iter().collect()))
+    Ok((record, launch.notice.into_iter().chain(windows.notice).collect()))
 }
 
 fn absolute_mpi_prefix(options: &Options) -> Option<PathBuf> {
@@ -107,6 +113,7 @@ pub fn override_settings(record: &mut JobRecord, options: &Options) -> Result<()
             .hint("leave out --mpi"));
     }
     record.link = options.link.as_ref().unwrap_or(&record.link).clone();
+    windows::revise(record, options)?;
     record.every = options.every.unwrap_or(record.every);
     record.max_restarts = options.max_restarts.or(record.max_restarts);
     record.local_directory = absolute_local_directory(options).or(record.local_directory.take());

@@ -17,12 +17,12 @@ fn ring(mpi: &Mpi, site: &Site) -> crate::harness::Launch {
 }
 
 /// Each rank's host, in order.
-fn seats(status: &Status) -> String {
+pub fn seats(status: &Status) -> String {
     Vec::from_iter(status.ranks.iter().map(|rank| rank.host.as_str())).join(" ")
 }
 
 /// A pretended host stays down until its `login-` file is emptied.
-fn take_down(site: &Site, host: &str) {
+pub fn take_down(site: &Site, host: &str) {
     site.write(&format!("login-{host}"), "echo No route to host; exit 255");
     site.host_processes(host).first().map(|controller| controller.signal(Signal::KILL));
 }

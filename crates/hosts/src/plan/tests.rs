@@ -33,6 +33,25 @@ fn spares_come_first_then_survivors_and_a_newcomer_relieves_them() {
 }
 
 #[test]
+fn ranks_that_share_memory_move_only_together() {
+    let mut plan = Plan::new(vec![place(2, ""); 4], &[2, 2, 2], Needs::default());
+    plan.keep_together();
+    plan.mend(true).unwrap();
+    assert_eq!(without(&mut plan, 1), [&[0, 1][..], &[], &[4, 5], &[2, 3]]);
+    assert_eq!(without(&mut plan, 0), [&[][..], &[], &[0, 1, 4, 5], &[2, 3]]);
+    plan.add(place(2, ""));
+    assert_eq!(mended(&mut plan), [&[][..], &[], &[0, 1], &[2, 3], &[4, 5]]);
+
+    let mut resumed = Plan::new(vec![place(3, ""); 2], &[3, 3], plan.needs().clone());
+    assert_eq!(mended(&mut resumed), [&[0, 1, 2, 3][..], &[4, 5]]);
+    let mut small = place(1, "");
+    small.capacity.limit = 1;
+    let mut resumed = Plan::new(vec![small; 6], &[1; 6], plan.needs().clone());
+    assert_eq!(resumed.mend(false), Err(Stranded { rank: 0, missing: vec![], group: Some(2) }));
+    assert_eq!(resumed.mend(true), Ok(Vec::new()));
+}
+
+#[test]
 fn a_spare_takes_an_oversubscribed_node_whole_and_stays_idle_otherwise() {
     let mut plan = started(vec![place(1, ""); 3], &[3, 3]);
     assert_eq!(mended(&mut plan)[2], []);
@@ -45,7 +64,10 @@ fn a_lesser_processor_is_passed_over_until_the_job_starts_afresh() {
     let mut plan = started(places, &[1, 1]);
     assert_eq!(without(&mut plan, 0), [&[][..], &[0, 1], &[]]);
     plan.remove(1);
-    assert_eq!(plan.mend(false), Err(Stranded { rank: 1, missing: vec!["avx2".into()] }));
+    assert_eq!(
+        plan.mend(false),
+        Err(Stranded { rank: 1, missing: vec!["avx2".into()], group: None })
+    );
     assert_eq!(plan.mend(true), Ok(vec![Move { from: 1, to: 2, ranks: vec![0, 1] }]));
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use belay_control::parked::{BATCH, Instruction, Piece};
 use belay_image::process::Extent;
@@ -21,7 +21,9 @@ pub enum Source {
     Rank,
     /// Pages that might fault in the rank, which are read through `/proc/PID/mem`.
     Kernel,
-    File(Rc<File>),
+    File(Arc<File>),
+    /// As a file, but the agent knows its size before the snapshot.
+    Shared(Arc<File>),
 }
 
 struct Segment {
@@ -65,8 +67,8 @@ impl Data {
                 "it cannot map the staging area; is its address space limited (ulimit -v)?",
             ));
         }
-        let indirect =
-            self.segments.iter().filter(|segment| !matches!(segment.source, Source::Rank));
+        let indirect = (self.segments.iter())
+            .filter(|segment| matches!(segment.source, Source::Kernel | Source::File(_)));
         staging.from_files = indirect.map(|segment| segment.span.end - segment.span.start).sum();
         let overflow = self.bytes.saturating_sub(length).next_multiple_of(CHUNK_BYTES as u64);
         for start in (0..overflow).step_by(size(length)) {
@@ -91,7 +93,7 @@ impl Data {
             match &segment.source {
                 Source::Rank => pieces.push(piece),
                 Source::Kernel => reads.push((&self.memory, piece)),
-                Source::File(file) => reads.push((file, piece)),
+                Source::File(file) | Source::Shared(file) => reads.push((file, piece)),
             }
         }
         for batch in pieces.chunks(BATCH) {

@@ -13,13 +13,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use belay_control::parked::{Instruction, Introduction};
 use belay_control::{Problem, limits};
 use belay_image::Writer;
-use belay_image::process::{MappedFile, Process, Role, Stamp};
+use belay_image::process::{MappedFile, Process, Role, Segment, Stamp};
 
 use self::data::Data;
 pub(crate) use self::fdinfo::flags as open_flags;
@@ -68,6 +69,16 @@ pub struct Surroundings<'a> {
     pub journal: &'a Path,
     /// Files here do not outlast the agent, so their contents are saved.
     pub scratch: &'a Path,
+    /// Those that the rank has opened.
+    pub segments: &'a [OpenSegment],
+}
+
+/// Memory that the rank shares with others, all of which are parked.
+pub struct OpenSegment {
+    pub segment: Segment,
+    pub file: Arc<fs::File>,
+    /// Whether its contents go into this rank's image.
+    pub is_kept: bool,
 }
 
 impl Surroundings<'_> {
@@ -149,7 +160,8 @@ impl ParkedRank {
         description.add_descriptors()?;
         description.add_memory()?;
         let Description { mut process, mut assumptions, unnamed, mut data, .. } = description;
-        process.unnamed_files = unnamed.save(&mut data, &mut assumptions)?;
+        process.unnamed_files = unnamed.save(surroundings.segments, &mut data, &mut assumptions)?;
+        process.segments = unnamed::save_segments(surroundings.segments, &mut data)?;
         let stamped = |file: &MappedFile| Some((file.path.clone().into(), file.stamp?));
         assumptions.unchanged = process.files.iter().filter_map(stamped).collect();
         data.transfer(&self.peer, staging, writer)?;

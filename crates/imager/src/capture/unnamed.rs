@@ -6,22 +6,23 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::rc::Rc;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use belay_image::PAGE_BYTES;
-use belay_image::process::UnnamedFile;
+use belay_image::process::{SavedFile, Segment, UnnamedFile};
 use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, seek};
 use rustix::io::Errno;
 
 use super::data::{Data, Source};
-use super::{Assumptions, Claim};
+use super::{Assumptions, Claim, OpenSegment};
 use crate::proc::Region;
 
 #[derive(Default)]
 struct Found {
     name: OsString,
     file: (u64, u64),
-    opened: Option<Rc<File>>,
+    opened: Option<Arc<File>>,
     is_writable: bool,
     /// Without a descriptor: the addresses that show the file, and from which offset.
     views: Vec<(Range<u64>, u64)>,
@@ -51,7 +52,7 @@ impl UnnamedFiles {
         // Opened anew: the rank's may be write-only, and its offset must not move.
         let opened = File::open(format!("/proc/self/fd/{}", lent.as_raw_fd()))?;
         self.found[index].is_writable |= fcntl_getfl(lent)?.intersects(OFlags::RWMODE);
-        self.found[index].opened = Some(Rc::new(opened));
+        self.found[index].opened = Some(Arc::new(opened));
         Ok(index)
     }
 
@@ -65,21 +66,22 @@ impl UnnamedFiles {
 
     pub fn save(
         self,
+        segments: &[OpenSegment],
         data: &mut Data,
         assumptions: &mut Assumptions,
     ) -> io::Result<Vec<UnnamedFile>> {
-        let mut files = Vec::new();
+        let (mut files, mut shared) = (Vec::new(), HashMap::new());
+        for OpenSegment { segment, file, .. } in segments {
+            shared.insert(file.metadata().map(|it| (it.dev(), it.ino()))?, segment.id);
+        }
         for Found { name, file, opened, is_writable, views } in self.found {
-            let mut unnamed = UnnamedFile { bytes: 0, saved: Vec::new() };
+            if let Some(&id) = shared.get(&file) {
+                files.push(UnnamedFile::Segment { id });
+                continue;
+            }
+            let mut unnamed = SavedFile { bytes: 0, saved: Vec::new() };
             if let Some(opened) = opened {
-                unnamed.bytes = opened.metadata()?.len();
-                for run in written_runs(&opened)? {
-                    unnamed.saved.push(data.add(
-                        Source::File(opened.clone()),
-                        run.clone(),
-                        run.start,
-                    ));
-                }
+                unnamed = save_file(&opened, Source::File, data)?;
             } else {
                 for (addresses, offset) in views {
                     let extent = data.add(Source::Kernel, addresses, offset);
@@ -89,10 +91,30 @@ impl UnnamedFiles {
             }
             let bytes = 0..unnamed.bytes;
             assumptions.private.push(Claim { name: name.into(), file, bytes, is_writable });
-            files.push(unnamed);
+            files.push(UnnamedFile::Own(unnamed));
         }
         Ok(files)
     }
+}
+
+/// Adds the contents of the segments that this rank keeps.
+pub fn save_segments(
+    segments: &[OpenSegment],
+    data: &mut Data,
+) -> io::Result<Vec<(Segment, SavedFile)>> {
+    let kept = segments.iter().filter(|open| open.is_kept);
+    kept.map(|open| Ok((open.segment.clone(), save_file(&open.file, Source::Shared, data)?)))
+        .collect()
+}
+
+fn save_file(
+    file: &Arc<File>,
+    source: fn(Arc<File>) -> Source,
+    data: &mut Data,
+) -> io::Result<SavedFile> {
+    let add = |run: Range<u64>| data.add(source(file.clone()), run.clone(), run.start);
+    let saved = written_runs(file)?.into_iter().map(add).collect();
+    Ok(SavedFile { bytes: file.metadata()?.len(), saved })
 }
 
 /// The parts of a file that are not holes.

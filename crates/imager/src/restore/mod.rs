@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use belay_control::Problem;
 use belay_control::parked::{BATCH, TakeoverStep};
 use belay_control::rank::Reply;
-use belay_image::process::{Process, Role};
+use belay_image::process::{Process, Role, Segment};
 use belay_image::{Contents, DATA_START, Image};
 use belay_restorer::Failure;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -46,6 +46,13 @@ impl Verified {
 
     pub fn process(&self) -> &Process {
         &self.contents.process
+    }
+
+    /// Makes the shared memory again whose contents are in this image.
+    pub fn make_segments(&self) -> io::Result<Vec<(Segment, File)>> {
+        let kept = self.process().segments.iter();
+        kept.map(|(segment, saved)| Ok((segment.clone(), objects::unnamed_file(self, saved)?)))
+            .collect()
     }
 
     /// Whether `candidate` has the imaged program and arguments.

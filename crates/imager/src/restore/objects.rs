@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
-use belay_image::process::{Object, Open, Pipe, Role, SocketPair, UnnamedFile};
+use belay_image::process::{Object, Open, Pipe, Role, SavedFile, SocketPair, UnnamedFile};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SeekFrom};
 use rustix::net::{self, AddressFamily, Protocol, SendFlags, SocketFlags, SocketType};
@@ -27,7 +27,10 @@ pub struct Objects {
 
 pub fn make(image: &Verified, supply: &dyn Fn(Role) -> io::Result<OwnedFd>) -> io::Result<Objects> {
     let process = image.process();
-    let unnamed = process.unnamed_files.iter().map(|file| unnamed_file(image, file));
+    let unnamed = process.unnamed_files.iter().map(|file| match *file {
+        UnnamedFile::Own(ref saved) => unnamed_file(image, saved),
+        UnnamedFile::Segment { id } => supply(Role::Segment { id }).map(File::from),
+    });
     let unnamed = unnamed.collect::<io::Result<Vec<_>>>()?;
     // An end that the rank did not have is closed when these are dropped, as it was before.
     let pipes = process.pipes.iter().map(filled_pipe).collect::<io::Result<Vec<_>>>()?;
@@ -70,7 +73,7 @@ fn reopen(file: &impl AsFd, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(fs::open(path, flags & OFlags::RWMODE | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-fn unnamed_file(image: &Verified, saved: &UnnamedFile) -> io::Result<File> {
+pub fn unnamed_file(image: &Verified, saved: &SavedFile) -> io::Result<File> {
     let file = File::from(fs::memfd_create("restored", MemfdFlags::CLOEXEC)?);
     for extent in &saved.saved {
         fs::seek(&file, SeekFrom::Start(extent.position))?;

@@ -75,6 +75,9 @@ unsafe extern "C" fn rmdir(path: Path) -> c_int {
 unsafe extern "C" fn unlinkat(directory: c_int, path: Path, flags: c_int) -> c_int {
     // SAFETY: the caller's promise.
     let target = unsafe { entry(directory, path) };
+    if let Some(removed) = target.and_then(|target| crate::mpi::unlink_segment(target.path)) {
+        return narrow(super::returned(|| removed));
+    }
     narrow(journalled(
         target.map(Change::Remove),
         system_call!(SYS_unlinkat, directory, path, flags),

@@ -69,6 +69,9 @@ unsafe fn open_through(
     if target.is_some_and(|target| crate::mpi::is_hidden(target.path)) {
         return super::fail(rustix::io::Errno::NOENT);
     }
+    if let Some(opened) = target.and_then(|target| crate::mpi::open_segment(target.path, flags)) {
+        return narrow(super::returned(|| opened));
+    }
     // Programs reopen their logs often. Without `O_CREAT` that is sure to change nothing.
     if only_creates && target.is_some_and(is_own_file) {
         let before = errno();

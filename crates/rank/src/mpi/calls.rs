@@ -10,8 +10,8 @@ use std::sync::Once;
 use belay_control::Problem;
 use belay_mpi_abi::Family;
 
-use super::lifecycle;
 use super::symbols::{self, call_next};
+use super::{lifecycle, windows};
 use crate::link;
 
 /// A pointer, or a handle of any MPI: all travel in one register or stack slot.
@@ -42,6 +42,8 @@ interpose! {
     MPI_Win_create PMPI_Win_create (a, b, c, d, e, f) => window;
     MPI_Win_allocate PMPI_Win_allocate (a, b, c, d, e, f) => window;
     MPI_Win_create_dynamic PMPI_Win_create_dynamic (a, b, c) => window;
+    MPI_Win_allocate_shared PMPI_Win_allocate_shared (a, b, c, comm, e, f) => shared_window(comm);
+    MPI_Win_allocate_shared_c PMPI_Win_allocate_shared_c (a, b, c, d, e, f) => large_shared_window([a, b, c, d, e, f]);
     MPI_Comm_spawn PMPI_Comm_spawn (a, b, c, d, e, f, g, h) => dynamic_processes;
     MPI_Comm_spawn_multiple PMPI_Comm_spawn_multiple (a, b, c, d, e, f, g, h, i) => dynamic_processes;
     MPI_Comm_accept PMPI_Comm_accept (a, b, c, d, e) => dynamic_processes;
@@ -96,6 +98,24 @@ fn window(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
         });
     }
     real()
+}
+
+fn shared_window(communicator: Word) -> fn(&str, &dyn Fn() -> c_int) -> c_int {
+    windows::check_allocation(communicator);
+    |_name, real| real()
+}
+
+/// Where the MPI lacks this call, mpi4py would use the older one, but it finds ours.
+fn large_shared_window(arguments: [Word; 6]) -> impl Fn(&str, &dyn Fn() -> c_int) -> c_int {
+    let [bytes, unit, info, communicator, base, window] = arguments;
+    windows::check_allocation(communicator);
+    move |_name, real| match c_int::try_from(unit.addr().cast_signed()) {
+        // SAFETY: the two differ only in the type of `unit`.
+        Ok(unit) if symbols::next(c"PMPI_Win_allocate_shared_c").is_none() => unsafe {
+            call_next!(MPI_Win_allocate_shared(bytes, unit, info, communicator, base, window))
+        },
+        _ => real(),
+    }
 }
 
 fn dynamic_processes(name: &str, _real: &dyn Fn() -> c_int) -> c_int {

@@ -78,6 +78,12 @@ impl Initialised {
         }
     }
 
+    pub fn is_self(self, communicator: Communicator) -> bool {
+        // An `int` leaves the rest of its register undefined.
+        let bits = if self.0.is_like_mpich() { u32::MAX as usize } else { usize::MAX };
+        communicator.addr() & bits == self.predefined(MPICH_SELF, c"ompi_mpi_comm_self").addr()
+    }
+
     fn predefined(self, mpich: usize, open_mpi: &CStr) -> Communicator {
         if self.0.is_like_mpich() {
             return without_provenance_mut(mpich);

@@ -13,7 +13,7 @@ use belay_mpi_abi::settings::{self, Purpose};
 use belay_mpi_abi::{Family, Library, PMI1_INITIALISED};
 
 use super::handles::Initialised;
-use super::{symbols, yielding};
+use super::{symbols, windows, yielding};
 use crate::{link, snapshot, wiring};
 
 struct Mpi {
@@ -60,6 +60,7 @@ pub fn configure() {
         });
         let family = library.protectable().unwrap_or_else(|problem| link::refuse(problem));
         refuse_inner_launcher();
+        windows::configure();
         apply_settings(family);
         prefer_own_libfabric(&library);
         Some(Mpi { library, family })
@@ -90,6 +91,11 @@ fn apply_settings(family: Family) {
     for setting in settings::settings(family) {
         if setting.purpose != Purpose::Speed || env::var_os(setting.name).is_none() {
             set_variable(setting.name, setting.value);
+        }
+    }
+    if windows::node_ranks().is_some() {
+        for (name, value) in belay_mpi_abi::windows::SETTINGS {
+            set_variable(name, value);
         }
     }
 }
@@ -140,6 +146,9 @@ pub fn join() {
         );
     }
     snapshot::enable();
+    if windows::are_shared() {
+        belay_fabric::sleep_lightly();
+    }
     if mpi.family.is_like_mpich()
         && let Some(code) = symbols::next(c"PMPI_Comm_rank").and_then(symbols::segment_of)
     {

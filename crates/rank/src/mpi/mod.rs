@@ -9,7 +9,9 @@ mod pmix;
 mod segments;
 mod symbols;
 mod timer;
+mod windows;
 mod yielding;
 
 pub use lifecycle::{has_joined, is_hidden};
+pub use windows::{open_segment, unlink_segment};
 pub use yielding::yield_for;

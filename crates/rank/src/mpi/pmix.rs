@@ -10,6 +10,7 @@ use belay_mpi_abi::pmix::{Completion, ERR_NOT_SUPPORTED, Info, SUCCESS, Status, 
 
 use super::lifecycle::{self, has_joined, has_left_init};
 use super::symbols::call_next;
+use super::windows;
 use crate::link;
 
 /// An argument that we only pass on.
@@ -116,7 +117,7 @@ unsafe extern "C" fn PMIx_Get(
 ) -> Status {
     // SAFETY: a key is a C string.
     let key = (has_joined() && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-    if let Some(value) = key.and_then(alone_on_node) {
+    if let Some(value) = key.and_then(about_node) {
         // SAFETY: the caller gave a place for a value that it will free with `free`, which is
         // what a `Box` is made with here.
         unsafe { result.write(Box::into_raw(Box::new(value))) };
@@ -133,13 +134,15 @@ unsafe extern "C" fn PMIx_Get(
     unsafe { call_next!(PMIx_Get(process, name, options, option_count, result)) }
 }
 
-/// The server has one answer for all its clients, but each must believe that the node is its own,
-/// so that the MPI maps no memory between ranks.
-fn alone_on_node(name: &CStr) -> Option<Value<'static>> {
+/// The server has one answer for all its clients, but without shared windows each must believe that
+/// the node is its own, so that the MPI maps no memory between ranks.
+fn about_node(name: &CStr) -> Option<Value<'static>> {
+    let peers =
+        || windows::node_ranks().map(str::to_owned).or(link::rank().map(|it| it.to_string()));
     if name == key::LOCAL_SIZE {
-        Some(Value::number(1))
+        Some(Value::number(peers()?.split(',').count().try_into().ok()?))
     } else if name == key::LOCAL_PEERS {
-        let peers = CString::new(link::rank()?.to_string()).ok()?;
+        let peers = CString::new(peers()?).ok()?;
         // The caller frees the string with the value.
         Some(Value::string(Box::leak(peers.into_boxed_c_str())))
     } else {

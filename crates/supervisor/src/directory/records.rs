@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use belay_control::link::Link;
-use belay_control::node::Secret;
+use belay_control::node::{Protocol, Secret};
 use belay_control::{Epoch, Problem, Rank};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::de::DeserializeOwned;
@@ -35,6 +35,8 @@ pub struct JobRecord {
     pub mpi_prefix: Option<Text>,
     pub input_file: Option<InputFile>,
     pub link: Link,
+    pub protocol: Protocol,
+    pub shared_windows: bool,
     pub every: Every,
     pub max_restarts: Option<u32>,
     pub keep: bool,

@@ -110,6 +110,9 @@ impl Fleet {
         };
         fleet.job.ranks = sizing.ranks;
         fleet.plan = Plan::new(places, &sizing.shares, needs.unwrap_or_default());
+        if job.shared_windows {
+            fleet.plan.keep_together();
+        }
         if !fleet.roster.is_this_machine() {
             let absent = fleet.nodes.iter().filter(|(_, node)| node.address.is_none());
             Vec::from_iter(absent.map(|(&id, _)| id)).into_iter().for_each(|id| fleet.lose(id));

@@ -74,7 +74,13 @@ impl Fleet {
     }
 }
 
-fn explain(Stranded { rank, missing }: &Stranded) -> Problem {
+fn explain(Stranded { rank, missing, group }: &Stranded) -> Problem {
+    if let Some(count) = group {
+        return Problem::new(format!(
+            "the {count} ranks that started with rank {rank} share memory, and no host takes that many"
+        ))
+        .hint(format!("go on with `belay resume` and a host whose max_slots is {count} or more"));
+    }
     if missing.is_empty() {
         return Problem::new("no host is left").hint("go on with `belay resume` and other hosts");
     }

@@ -36,6 +36,8 @@ pub fn survey(
         command: command.to_vec(),
         working_directory: here.into(),
         environment,
+        protocol: Default::default(),
+        shared_windows: false,
         bind: false,
         may_move: false,
         own_output: Default::default(),
