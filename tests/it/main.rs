@@ -5,6 +5,7 @@ mod harness;
 
 mod commands;
 mod conformance;
+mod credits;
 mod files;
 mod hosts;
 mod limits;

@@ -1,11 +1,12 @@
 //! A thread that sees sent messages off while the program computes.
 //!
 //! MPI takes a short message for sent as soon as the provider has it, and may not call again for
-//! hours. The message may yet wait for a connection, for room in a socket or for its batch, or have
-//! to be sent again after a break or a restore. The courier sleeps until one of those happens. It
-//! reads no message, and so touches no receive buffer.
+//! hours. The message may yet wait for a connection, for room in a socket or a mailbox or for its
+//! batch, be asked for later because it had no credit, or have to be sent again after a break or a
+//! restore. The courier sleeps until one of those happens. While the engine has errands it also
+//! polls, ever more rarely if that finds nothing.
 //!
-//! It takes signals only inside its two waits. So it is never parked for a snapshot with the lock
+//! It takes signals only inside its waits. So it is never parked for a snapshot with the lock
 //! held, and a descriptor that it learnt before a restore is not used after one.
 
 use std::ffi::c_void;
@@ -13,23 +14,54 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
 
 use belay_control::rank::SNAPSHOT_SIGNAL;
 use rustix::event::epoll::{Event, EventFlags};
+use rustix::thread::futex;
 
-use crate::link::{Bell, Source};
+use crate::link::{Bell, Source, now};
 use crate::node::{self, Node};
 
 /// Room for a snapshot, which any thread may come to lead.
 const STACK_BYTES: usize = 1 << 20;
 /// How long it waits when the program's own thread is inside the provider.
-const RETRY: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 100_000 };
+const RETRY: Duration = Duration::from_micros(100);
+const SHORTEST_TICK: Duration = Duration::from_micros(50);
+const LONGEST_TICK: Duration = Duration::from_millis(16);
+const RELIEF_INTERVAL: Duration = Duration::from_millis(50);
+/// While the program probably polls by itself.
+const IDLE_TICK: Duration = Duration::from_millis(2);
 const ALARMS_PER_WAIT: usize = 64;
 /// All but the snapshot's signal and the C library's two.
 const WAITING_MASK: u64 = !(1 << (SNAPSHOT_SIGNAL - 1) | 1 << 31 | 1 << 32);
 
+static IS_STARTED: AtomicBool = AtomicBool::new(false);
+/// What the courier sleeps on while the rank has no connections.
+static CALLS: AtomicU32 = AtomicU32::new(0);
+
+/// Wakes the courier of a rank that has no connections. The provider alone starts it only now.
+pub fn call() {
+    if !IS_STARTED.load(Ordering::Relaxed)
+        && let Err(error) = start()
+    {
+        crate::give_up(format_args!(
+            "a rank cannot start a thread: {error}\nhint: raise the limit on processes (`ulimit -u`)"
+        ));
+    }
+    recall();
+}
+
+/// Has the courier look again at what it waits for. Does not allocate.
+pub fn recall() {
+    CALLS.fetch_add(1, Ordering::SeqCst);
+    let _ = futex::wake(&CALLS, futex::Flags::PRIVATE, 1);
+}
+
 /// Every rank has one, since a restore may give it connections and cannot start a thread.
 pub fn start() -> io::Result<()> {
+    IS_STARTED.store(true, Ordering::Relaxed);
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // The thread inherits this, so that none of the program's handlers ever runs on it.
     let mask = set_mask(WAITING_MASK);
@@ -53,22 +85,69 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     let _ = rustix::thread::set_name(c"belay-courier");
     let mut events = [MaybeUninit::uninit(); ALARMS_PER_WAIT];
     let mut alarms: &[Event] = &[];
+    let mut round = Round::default();
     loop {
+        let calls = CALLS.load(Ordering::SeqCst);
         let post = |node: &mut Node| Some((node.link.sockets.watch()?.alarms(), node.link.bell()));
-        match node::try_with(|node| node.run_errands(alarms), post) {
-            None => pause(Some(&RETRY)),
+        match node::try_with(|node| node.run_errands(alarms, &mut round), post) {
+            None if alarms.is_empty() => await_call(calls, Some(round.retry())),
+            None => await_call(calls, Some(RETRY)),
             Some(None) => {
                 alarms = &[];
-                pause(None);
+                await_call(calls, round.tick);
             }
-            Some(Some((set, bell))) => alarms = await_alarms(set, bell, &mut events),
+            Some(Some((set, bell))) => alarms = await_alarms(set, bell, round.tick, &mut events),
         }
     }
 }
 
+#[derive(Default)]
+struct Round {
+    /// The time until the next poll, while the engine has errands.
+    tick: Option<Duration>,
+    relieved_at: Duration,
+}
+
+impl Round {
+    /// The program is in the provider, and so runs the errands itself for now.
+    fn retry(&self) -> Duration {
+        self.tick.map_or(RETRY, |tick| tick.max(IDLE_TICK))
+    }
+}
+
 impl Node {
-    fn run_errands(&mut self, alarms: &[Event]) {
+    fn run_errands(&mut self, alarms: &[Event], round: &mut Round) {
+        self.attend_sockets(alarms);
+        let mut moved = false;
+        if self.engine.has_errands() {
+            moved = self.progress_unasked();
+            let now = now();
+            if round.tick.is_none() || now.abs_diff(round.relieved_at) >= RELIEF_INTERVAL {
+                round.relieved_at = now;
+                moved |= round.tick.is_some() && self.engine.relieve(&mut self.link);
+            }
+        }
+        self.link.has_called_courier = self.engine.has_errands();
+        round.tick = self.link.has_called_courier.then(|| match round.tick {
+            _ if moved => SHORTEST_TICK,
+            Some(tick) => LONGEST_TICK.min(2 * tick),
+            None => IDLE_TICK,
+        });
+        if moved {
+            self.link.wake_own_threads();
+        }
+    }
+
+    /// A poll that says nothing of how idle the program is.
+    fn progress_unasked(&mut self) -> bool {
+        self.engine.progress(&mut self.link)
+            | (self.link.sockets.watch().is_some() && self.serve_sockets(false))
+    }
+
+    fn attend_sockets(&mut self, alarms: &[Event]) {
         if self.link.sockets.watch().is_none() {
+            // After a restore this sends the saved frames again.
+            self.engine.transmit(&mut self.link);
             return;
         }
         for alarm in alarms {
@@ -84,16 +163,23 @@ impl Node {
     }
 }
 
-/// Returns no alarms after a signal. Traffic is only relayed to the threads that sleep.
-fn await_alarms(set: RawFd, bell: Bell, events: &mut [MaybeUninit<Event>]) -> &[Event] {
+/// Returns no alarms after a signal or `limit`. Traffic is only relayed to the threads that sleep.
+fn await_alarms(
+    set: RawFd,
+    bell: Bell,
+    limit: Option<Duration>,
+    events: &mut [MaybeUninit<Event>],
+) -> &[Event] {
+    let limit_ms = limit.map_or(-1, |limit| limit.subsec_micros().div_ceil(1000).cast_signed());
     loop {
         let (room, mask) = (events.as_mut_ptr(), &WAITING_MASK);
         // SAFETY: the kernel fills in as many events as it says, and reads the mask's eight bytes.
         let alarms = unsafe {
-            let count = libc::syscall(libc::SYS_epoll_pwait, set, room, events.len(), -1, mask, 8);
+            let count =
+                libc::syscall(libc::SYS_epoll_pwait, set, room, events.len(), limit_ms, mask, 8);
             std::slice::from_raw_parts(room.cast::<Event>(), count.try_into().unwrap_or(0))
         };
-        if !matches!(alarms, [only] if Source::of(only) == Source::Traffic) {
+        if limit.is_some() || !matches!(alarms, [only] if Source::of(only) == Source::Traffic) {
             return alarms;
         }
         // SAFETY: no signal has come, so there has been no restore.
@@ -101,12 +187,12 @@ fn await_alarms(set: RawFd, bell: Bell, events: &mut [MaybeUninit<Event>]) -> &[
     }
 }
 
-/// Sleeps until a signal comes, or for `limit`.
-fn pause(limit: Option<&libc::timespec>) {
-    let mut limit = limit.copied();
-    let limit = limit.as_mut().map_or(null_mut(), std::ptr::from_mut);
-    // SAFETY: there are no descriptors; the limit is null or valid, and the mask has eight bytes.
-    unsafe { libc::syscall(libc::SYS_ppoll, 0_usize, 0_usize, limit, &WAITING_MASK, 8_usize) };
+/// Sleeps until there have been more than `calls`, or for `limit`. A restore counts as a call.
+fn await_call(calls: u32, limit: Option<Duration>) {
+    let limit = limit.and_then(|limit| limit.try_into().ok());
+    set_mask(WAITING_MASK);
+    let _ = futex::wait(&CALLS, futex::Flags::PRIVATE, calls, limit.as_ref());
+    set_mask(u64::MAX);
 }
 
 /// Returns the old mask. The C library's call would leave out some signals.

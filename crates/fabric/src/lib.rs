@@ -68,9 +68,8 @@ pub fn closed_in(shared_memory: impl AsFd, ranks: u32, place: usize) -> Option<E
 
 /// Makes this process a rank of a job. Without this call the provider works alone.
 pub fn join(wiring: Wiring<'_>, snapshot: Snapshot) -> io::Result<()> {
-    let has_peers = wiring.placement.ranks > 1;
     node::join(wiring, snapshot)?;
-    if has_peers { courier::start() } else { Ok(()) }
+    courier::start()
 }
 
 /// Ends the job, for a cause that a restart would meet again.

@@ -3,14 +3,14 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use belay_protocol::{Engine, Epoch};
+use belay_protocol::{Class, Engine, Epoch, Tally};
 
 use crate::idle::Idleness;
 use crate::link::Link;
 use crate::lock::Lock;
 use crate::tables::Operation;
 use crate::traffic::Pace;
-use crate::{Snapshot, Wiring, complain};
+use crate::{Snapshot, Wiring, complain, courier, settings};
 
 pub struct Node {
     pub engine: Engine<Operation>,
@@ -86,7 +86,7 @@ pub fn request_snapshot(epoch: Epoch) {
 impl Node {
     fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
         let engine = Engine::new(&link, link.me(), link.geometry());
-        let pace = Pace::new(link.geometry().lanes);
+        let pace = Pace::new(link.geometry().peers);
         Self { engine, link, idleness: Idleness::default(), pace, snapshot }
     }
 
@@ -105,6 +105,21 @@ impl Node {
         moved
     }
 
+    pub fn show_counters(&self) {
+        if !settings::shows_counters() {
+            return;
+        }
+        let (me, counters) = (self.link.describe_me(), self.engine.counters());
+        for class in Class::ALL {
+            let (Tally { sent_messages, sent_bytes, copied_bytes }, class) =
+                (counters.of(class), class.name());
+            complain(format_args!(
+                "{me}: {class}: sent {sent_messages} messages of {sent_bytes} bytes, copied {copied_bytes} bytes"
+            ));
+        }
+        complain(format_args!("{me}: {} messages had no credit", counters.without_credit));
+    }
+
     #[inline(always)]
     fn snapshot_if_due(&mut self) {
         let due = REQUESTED.load(Ordering::Relaxed).max(self.engine.snapshot_due().unwrap_or(0));
@@ -116,7 +131,7 @@ impl Node {
     /// Neither allocates nor frees: another thread may be parked inside `malloc`.
     #[cold]
     fn take_snapshot(&mut self, epoch: Epoch) {
-        self.engine.save(&self.link, epoch);
+        self.engine.save(&mut self.link, epoch);
         let owns = |descriptor| self.link.sockets.owns(descriptor);
         let Some(wiring) = self.snapshot.and_then(|take| take(epoch, &owns)) else { return };
         // A request that came while the image was being taken belongs to the old incarnation.
@@ -129,5 +144,7 @@ impl Node {
         }
         self.pace.restart();
         self.engine.restore(&mut self.link, exited);
+        self.link.has_called_courier = false;
+        courier::recall();
     }
 }

@@ -1,5 +1,7 @@
 //! All that depends on the processor.
 
+pub const LINE_BYTES: usize = 64;
+
 /// From here up the string instruction repays its start-up time.
 const LEAST_STRING_COPY_BYTES: usize = 1024;
 

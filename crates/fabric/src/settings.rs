@@ -20,6 +20,10 @@ pub fn allows_direct_copy() -> bool {
     is_on(&std::env::var_os("FI_BELAY_DIRECT_COPY").unwrap_or_default())
 }
 
+pub fn shows_counters() -> bool {
+    std::env::var_os("FI_BELAY_COUNTERS").is_some_and(|value| is_on(&value))
+}
+
 /// The agent reads this one, from the job's environment, since it must open its switchboard.
 pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
     let setting = environment.iter().rfind(|(name, _)| name == "FI_BELAY_SHARED_MEMORY");
@@ -31,6 +35,7 @@ pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
 pub fn declare(provider: *const fi_provider) {
     let settings = [
         (c"direct_copy", c"Copy long messages straight between processes (default: yes)"),
+        (c"counters", c"At the end, print the messages and copies of each class (default: no)"),
         (c"shared_memory", c"Under `belay run`, use it within a node, not TCP (default: yes)"),
     ];
     // SAFETY: nothing new is loaded; the function has this signature in every libfabric; the

@@ -1,8 +1,10 @@
 //! Rule 2: a rank snapshots an epoch before it acts on anything written in that epoch.
 
+use crate::safeguard::Safeguard;
+
 pub type Epoch = u32;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct Epochs {
     current: Epoch,
     latest_seen: Epoch,
@@ -25,6 +27,11 @@ impl Epochs {
     }
 
     #[inline]
+    pub fn admit_frame(&mut self, epoch: Epoch) -> bool {
+        !Safeguard::FramesForceSnapshots.holds() || self.admit(epoch)
+    }
+
+    #[inline]
     pub fn due(&self) -> Option<Epoch> {
         (self.latest_seen > self.current).then_some(self.latest_seen)
     }
@@ -36,7 +43,7 @@ impl Epochs {
 }
 
 /// The first word of a frame, and the whole of an acknowledgement: a count and its writer's epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Stamp {
     pub sequence: Sequence,
     pub epoch: Epoch,
@@ -60,7 +67,7 @@ impl Stamp {
 }
 
 /// Counts a pair's frames, modulo 2³¹, through all incarnations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Sequence(u32);
 
 impl Sequence {
@@ -70,6 +77,21 @@ impl Sequence {
     #[inline]
     pub fn next(self) -> Self {
         Self((self.0 + 1) & !WRITTEN)
+    }
+
+    #[inline]
+    pub fn previous(self) -> Self {
+        Self(self.0.wrapping_sub(1) & !WRITTEN)
+    }
+
+    pub fn encode(self) -> u64 {
+        self.0.into()
+    }
+
+    /// From the low half of a word.
+    #[expect(clippy::cast_possible_truncation, reason = "takes the word apart")]
+    pub fn decode(word: u64) -> Self {
+        Self(word as u32 & !WRITTEN)
     }
 
     #[inline]

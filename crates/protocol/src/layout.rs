@@ -1,30 +1,42 @@
 //! Where things lie in shared memory.
 //!
-//! Each rank receives in its own *segment*: a board, then one *lane* for each possible sender.
-//! The lane of a peer on another node holds the frames *for* that peer, and a *desk* serves its
-//! connection. Pages are touched only once they are used, so pairs that never talk cost nothing.
+//! Each rank receives in its own *segment*, whose size does not depend on its peers: a board, a
+//! *mailbox* that any of them may write, and a few *rings*, each lent to one at a time.
 
 use crate::epoch::Stamp;
-use crate::{Address, Epoch, Region};
+use crate::{Address, Epoch};
 
 pub(crate) const LINE_BYTES: usize = 64;
+pub(crate) const WORD_BYTES: usize = 8;
 /// Processors fetch lines in pairs, so words with different writers lie this far apart.
 const APART_BYTES: usize = 2 * LINE_BYTES;
 const PAGE_BYTES: usize = 4096;
-/// The most that the payload areas of one segment hold together, until they are at their smallest.
-const AREAS_BUDGET_BYTES: usize = 4 << 20;
 
 /// The sizes that all ranks of a job agree on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
-    pub lanes: usize,
+    pub peers: usize,
+    pub rings: usize,
     /// Frames in a lane; a power of two.
     pub slots: usize,
     /// Bytes of payload in a lane; a power of two.
     pub area_bytes: usize,
+    pub mailbox_slots: usize,
+    pub mailbox_area_bytes: usize,
+    /// After this many frames in the mailbox, a ring that has had none is recalled.
+    pub frames_per_review: usize,
+    /// The credit that each sender starts with, and keeps.
+    pub base_credit_bytes: u32,
+    /// What a receiver can lend on top of that, in all, and the most that one sender may have.
+    pub lendable_bytes: u32,
+    pub most_credit_bytes: u32,
+    /// How much a sender copies aside of messages that it has no credit for, before they wait.
+    pub copy_allowance_bytes: usize,
+    /// So many peers keep their lanes and queues while they are idle.
+    pub warm_peers: usize,
     /// The least that a message is cut into. No more than this travels as a single frame.
     pub least_fragment_bytes: usize,
-    /// The most that one frame carries; at most half of the area.
+    /// The most that one frame carries; at most half of an area.
     pub most_fragment_bytes: usize,
     /// Longer messages wait for their receive, and are copied directly.
     pub push_limit_bytes: usize,
@@ -37,17 +49,29 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// For `lanes` possible senders, of which `expected` are likely.
-    pub fn new(lanes: usize, expected: usize) -> Self {
-        let area_bytes =
-            (AREAS_BUDGET_BYTES / expected.next_power_of_two()).clamp(16 << 10, 256 << 10);
+    /// The most payload that a rank holds of messages that came before their receives.
+    pub const POOL_BYTES: u32 = 16 << 20;
+
+    pub fn new(peers: usize) -> Self {
+        let count = u32::try_from(peers).expect("ranks are counted in 32 bits");
+        let most_credit_bytes = Self::POOL_BYTES / 4;
+        let base_credit_bytes = (Self::POOL_BYTES / 2 / count).min(most_credit_bytes);
         Self {
-            lanes,
-            slots: (area_bytes / 256).min(256),
-            area_bytes,
-            least_fragment_bytes: (area_bytes / 4).min(8 << 10),
-            most_fragment_bytes: (area_bytes / 4).min(24 << 10),
-            push_limit_bytes: area_bytes / 4 * 3,
+            peers,
+            rings: 8,
+            slots: 256,
+            area_bytes: 256 << 10,
+            mailbox_slots: 1024,
+            mailbox_area_bytes: 1 << 20,
+            frames_per_review: 512,
+            base_credit_bytes,
+            lendable_bytes: Self::POOL_BYTES - count * base_credit_bytes,
+            most_credit_bytes,
+            copy_allowance_bytes: 8 << 20,
+            warm_peers: 32,
+            least_fragment_bytes: 8 << 10,
+            most_fragment_bytes: 24 << 10,
+            push_limit_bytes: 192 << 10,
             most_bulk_bytes: 2 << 20,
             // Just under three of the kernel's largest packets.
             lead_bytes: 188 << 10,
@@ -63,12 +87,9 @@ impl Geometry {
 }
 
 /// Offsets within a segment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub geometry: Geometry,
-    board_bytes: usize,
-    lane_bytes: usize,
-    desk_bytes: usize,
 }
 
 impl Layout {
@@ -76,24 +97,30 @@ impl Layout {
     pub const MACHINE_LINES: [usize; 2] = [0, APART_BYTES];
     /// The owner's epoch, and whether it has closed its last endpoint.
     pub const STATE: usize = 2 * APART_BYTES;
-    /// How many lanes are in use.
-    pub(crate) const CALLER_COUNT: usize = 3 * APART_BYTES;
-    /// One bit for each lane in use.
-    pub(crate) const CALLER_BITS: usize = Self::CALLER_COUNT + 8;
+    /// Decides which of the two ends copies the second part of a long message.
+    pub(crate) const CLAIM: usize = 3 * APART_BYTES;
+    /// Counts the changes to the words that follow it, which say who has each ring.
+    pub(crate) const LOAN_CHANGES: usize = 4 * APART_BYTES;
+    /// How far senders have reserved the mailbox.
+    pub(crate) const MAILBOX_TAIL: usize = 5 * APART_BYTES;
+    const MAILBOX: usize = 6 * APART_BYTES;
 
     pub fn new(geometry: Geometry) -> Self {
-        assert!(geometry.slots.is_power_of_two() && geometry.area_bytes.is_power_of_two());
-        assert!(2 * geometry.most_fragment_bytes <= geometry.area_bytes);
-        let board_bytes = Self::CALLER_BITS + 8 * geometry.lanes.div_ceil(64);
-        let lane_bytes = Lane::SLOTS + geometry.slots * LINE_BYTES + geometry.area_bytes;
-        let desk_bytes = (Desk::NOTES + 2) * LINE_BYTES + geometry.area_bytes / 2;
-        let board_bytes = board_bytes.next_multiple_of(APART_BYTES);
-        Self { geometry, board_bytes, lane_bytes, desk_bytes }
+        let Geometry { slots, area_bytes, mailbox_slots, mailbox_area_bytes, .. } = geometry;
+        let sizes = [slots, area_bytes, mailbox_slots, mailbox_area_bytes];
+        assert!(sizes.into_iter().all(usize::is_power_of_two));
+        assert!(2 * geometry.most_fragment_bytes <= area_bytes.min(mailbox_area_bytes));
+        assert!((1 + geometry.rings) * WORD_BYTES <= APART_BYTES);
+        Self { geometry }
+    }
+
+    /// All that a rank receives through, whatever the number of its peers.
+    pub fn buffer_bytes(&self) -> usize {
+        self.ring(0, self.geometry.rings).start
     }
 
     pub fn segment_bytes(&self) -> usize {
-        let pair_bytes = self.lane_bytes + self.desk_bytes;
-        (self.board_bytes + self.geometry.lanes * pair_bytes).next_multiple_of(PAGE_BYTES)
+        self.signature(0, self.geometry.peers).next_multiple_of(PAGE_BYTES)
     }
 
     /// The epoch in which a segment's owner closed its last endpoint, from its [`Self::STATE`].
@@ -101,74 +128,68 @@ impl Layout {
         Stamp::decode(state).map(|stamp| stamp.epoch)
     }
 
-    /// A word in `lane` where its sender's machine may say who it is.
-    pub fn signature(&self, segment: Address, lane: usize) -> Address {
-        self.lane(segment, lane).claim() + 8
+    /// A word where a sender that is no rank may say who it is.
+    pub fn signature(&self, segment: Address, caller: usize) -> Address {
+        segment + self.buffer_bytes() + caller * WORD_BYTES
     }
 
-    pub(crate) fn lane(&self, segment: Address, lane: usize) -> Lane {
-        assert!(lane < self.geometry.lanes);
-        let start = segment + self.board_bytes + lane * self.lane_bytes;
-        Lane { start, slots: self.geometry.slots }
+    pub(crate) fn borrower(segment: Address, ring: usize) -> Address {
+        segment + Self::LOAN_CHANGES + (1 + ring) * WORD_BYTES
     }
 
     #[inline]
-    pub(crate) fn desk(&self, segment: Address, peer: usize) -> Desk {
-        let first = segment + self.board_bytes + self.geometry.lanes * self.lane_bytes;
-        Desk { start: first + peer * self.desk_bytes, bytes: self.desk_bytes }
+    pub(crate) fn mailbox(&self, segment: Address) -> Lane {
+        let Geometry { mailbox_slots: slots, mailbox_area_bytes: area_bytes, .. } = self.geometry;
+        Lane { start: segment + Self::MAILBOX, slots, area_bytes }
+    }
+
+    pub(crate) fn ring(&self, segment: Address, ring: usize) -> Lane {
+        self.lane(self.mailbox(segment).end() + ring * self.lane(0).end())
+    }
+
+    pub(crate) fn lane(&self, start: Address) -> Lane {
+        Lane { start, slots: self.geometry.slots, area_bytes: self.geometry.area_bytes }
     }
 }
 
-/// Where a connection's notes are put together, and what comes over it is taken apart.
-#[derive(Clone, Copy)]
-pub(crate) struct Desk {
-    start: Address,
-    bytes: usize,
-}
-
-impl Desk {
-    pub const NOTES: usize = 16;
-
-    #[inline]
-    pub fn note(self, index: usize) -> Address {
-        self.start + index * LINE_BYTES
-    }
-
-    /// It holds the longest frame with its payload.
-    #[inline]
-    pub fn inbox(self) -> Region {
-        Region { address: self.note(Self::NOTES), length: self.bytes - Self::NOTES * LINE_BYTES }
-    }
-}
-
-/// The memory through which one rank sends to another.
-#[derive(Clone, Copy, Debug)]
+/// Slots for frames and an area for their payloads, both used in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lane {
-    start: Address,
+    pub start: Address,
     pub slots: usize,
+    pub area_bytes: usize,
 }
 
 impl Lane {
-    const SLOTS: usize = 2 * APART_BYTES;
-
     #[inline]
     pub fn acknowledgement(self) -> Address {
         self.start
     }
 
-    /// Decides which of the two copies the second part of a long message.
-    #[inline]
-    pub fn claim(self) -> Address {
-        self.start + APART_BYTES
-    }
-
     #[inline]
     pub fn slot(self, index: usize) -> Address {
-        self.start + Self::SLOTS + index * LINE_BYTES
+        self.start + APART_BYTES + index * LINE_BYTES
     }
 
     #[inline]
     pub fn area(self) -> Address {
         self.slot(self.slots)
+    }
+
+    #[inline]
+    pub fn end(self) -> Address {
+        self.area() + self.area_bytes
+    }
+
+    /// Where `bytes` start after `filled`, in the same running count. A chunk never wraps round.
+    #[inline]
+    pub fn place(self, filled: usize, bytes: usize) -> usize {
+        let left = self.area_bytes - self.offset(filled);
+        if bytes <= left { filled } else { filled + left }
+    }
+
+    #[inline]
+    pub fn offset(self, place: usize) -> usize {
+        place & (self.area_bytes - 1)
     }
 }

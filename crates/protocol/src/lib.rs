@@ -1,4 +1,4 @@
-//! Frames, matching, epochs and recovery, without I/O.
+//! Frames, matching, credits, epochs and recovery, without I/O.
 //!
 //! An [`Engine`] is one rank's side of the protocol. It reaches memory and other processes only
 //! through a [`Machine`]: the provider's is the real one, and the simulator's is a model.
@@ -6,19 +6,25 @@
 
 #![forbid(unsafe_code)]
 
+mod counters;
+mod credit;
 mod engine;
 mod epoch;
 mod frame;
 mod layout;
 mod machine;
+mod mailbox;
 mod matching;
 mod message;
 mod note;
+mod queue;
 mod ring;
 mod safeguard;
 #[cfg(test)]
 mod simulator;
+mod writer;
 
+pub use counters::{Class, Counters, Tally};
 pub use engine::{Engine, NoRoom};
 pub use epoch::Epoch;
 pub use layout::{Geometry, Layout};

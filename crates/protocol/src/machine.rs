@@ -19,8 +19,8 @@ pub enum News {
     Acknowledgements,
 }
 
-/// The engine passes only addresses that it was given: those within a segment, and those of
-/// operations that have not completed.
+/// The engine passes only addresses that it was given: those within a segment or an
+/// allocation, and those of operations that have not completed.
 pub trait Machine {
     /// Comes back in an operation's completion.
     type Context: Copy;
@@ -34,11 +34,14 @@ pub trait Machine {
 
     /// A hint that the line will soon be read.
     fn prefetch(&self, _at: Address) {}
-    fn read(&self, from: Address, into: &mut [u8]);
     fn append(&self, from: Region, onto: &mut Vec<u8>);
     fn write(&mut self, to: Address, bytes: &[u8]);
     /// The two places may overlap.
     fn copy(&mut self, to: Address, from: Address, length: usize);
+
+    /// Private memory that starts at a cache line and holds anything. `bytes` is not zero.
+    fn allocate(&mut self, bytes: usize) -> Address;
+    fn free(&mut self, memory: Region);
 
     /// Whether `peer` is reached over a connection in this incarnation. If so, it is passed only
     /// to the next three.
@@ -52,10 +55,10 @@ pub trait Machine {
 
     /// The shared memory in which `peer` receives.
     fn segment(&self, peer: Peer) -> Address;
-    /// The lane of `peer`'s segment that this rank writes; the same in every incarnation.
-    fn lane_at(&self, peer: Peer) -> usize;
-    /// Who writes `lane` of this rank's segment.
-    fn caller(&mut self, lane: usize) -> Option<Peer>;
+    /// The number under which `peer` knows this rank; below [`crate::Geometry::peers`].
+    fn number_at(&self, peer: Peer) -> usize;
+    /// Whom this rank knows under `number`.
+    fn caller(&mut self, number: usize) -> Option<Peer>;
 
     /// Whether `peer` has been started or restored in this incarnation.
     fn is_present(&self, peer: Peer) -> bool;
@@ -79,5 +82,7 @@ pub trait Machine {
     ) -> Result<(), Refused>;
 
     fn wake(&mut self, peer: Peer, news: News);
+    /// [`crate::Engine::has_errands`] has become true, and the program may not call again soon.
+    fn call_for_help(&mut self);
     fn complete(&mut self, completion: Completion<Self::Context>);
 }

@@ -1,25 +1,29 @@
 //! Pairs messages with receives: each takes the oldest of the other that suits it.
 
-use std::collections::VecDeque;
-
 use crate::frame::TransferId;
-use crate::{Address, Completion, Envelope, Outcome, Peer, Receive, Region, Selector};
+use crate::queue::Queue;
+use crate::{Address, Completion, Envelope, Outcome, Peer, Port, Receive, Region, Selector};
 
 /// A message that came before its receive.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Held {
     pub peer: Peer,
     pub envelope: Envelope,
     pub body: Body,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) enum Body {
     Here(Vec<u8>),
     AtSender { id: TransferId, address: Address, total: usize },
 }
 
 impl Held {
+    #[inline]
+    fn origin(&self) -> (Port, u64) {
+        self.envelope.origin(self.peer)
+    }
+
     pub fn length(&self) -> usize {
         match &self.body {
             Body::Here(bytes) => bytes.len(),
@@ -29,7 +33,7 @@ impl Held {
 }
 
 /// Where a matched message goes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Target<C> {
     context: C,
     envelope: Envelope,
@@ -46,6 +50,12 @@ impl<C> Target<C> {
         Self { context, envelope, stored, overflow: total - stored.length, series: None }
     }
 
+    /// The length of the message.
+    #[inline]
+    pub fn total(&self) -> usize {
+        self.stored.length + self.overflow
+    }
+
     /// The place of `length` bytes from `position` in the message, less what does not fit.
     #[inline]
     pub fn window(&self, position: usize, length: usize) -> Region {
@@ -55,27 +65,27 @@ impl<C> Target<C> {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Posted<C> {
     receive: Receive<C>,
     series: Option<u64>,
 }
 
 /// Messages can finish out of order, and the buffer that they share is free only after the last.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 struct Series {
     id: u64,
     unfinished: usize,
     is_open: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 struct Queues<C> {
-    posted: VecDeque<Posted<C>>,
-    held: VecDeque<Held>,
+    posted: Queue<Posted<C>>,
+    held: Queue<Held>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Matcher<C> {
     /// Two for each endpoint: untagged, then tagged.
     queues: Vec<Queues<C>>,
@@ -100,7 +110,7 @@ impl<C: Copy> Matcher<C> {
 
     #[cold]
     fn grow(&mut self, length: usize) {
-        let empty = || Queues { posted: VecDeque::new(), held: VecDeque::new() };
+        let empty = || Queues { posted: Queue::default(), held: Queue::default() };
         self.queues.resize_with(length, empty);
     }
 
@@ -114,18 +124,17 @@ impl<C: Copy> Matcher<C> {
     #[inline(always)]
     pub fn arrive(&mut self, peer: Peer, envelope: Envelope, total: usize) -> Option<Target<C>> {
         let queue = &mut self.queues(envelope.to_endpoint, envelope.tagged).posted;
-        let index =
-            queue.iter().position(|posted| posted.receive.selector.accepts(peer, &envelope))?;
-        let (target, is_used_up) = queue[index].take(envelope, total);
+        let index = queue.receive_for(envelope.origin(peer), |posted| &posted.receive.selector)?;
+        let (target, is_used_up) = queue.at(index).take(envelope, total);
         if is_used_up {
-            remove(queue, index);
+            queue.remove(index);
         }
         self.begin(&target, is_used_up);
         Some(target)
     }
 
     pub fn hold(&mut self, held: Held) {
-        self.queues(held.envelope.to_endpoint, held.envelope.tagged).held.push_back(held);
+        self.queues(held.envelope.to_endpoint, held.envelope.tagged).held.push(held);
     }
 
     #[inline]
@@ -150,19 +159,18 @@ impl<C: Copy> Matcher<C> {
     #[inline]
     pub fn post(&mut self, posted: Posted<C>) {
         let Selector { endpoint, tagged, .. } = posted.receive.selector;
-        self.queues(endpoint, tagged).posted.push_back(posted);
+        self.queues(endpoint, tagged).posted.push(posted);
     }
 
     pub fn peek(&mut self, selector: &Selector) -> Option<&Held> {
-        let queue = &self.queues(selector.endpoint, selector.tagged).held;
-        queue.iter().find(|held| selector.accepts(held.peer, &held.envelope))
+        let queue = &mut self.queues(selector.endpoint, selector.tagged).held;
+        queue.message_for(selector, Held::origin).map(|index| &*queue.at(index))
     }
 
     #[inline]
     fn take_held(&mut self, selector: &Selector) -> Option<Held> {
         let queue = &mut self.queues(selector.endpoint, selector.tagged).held;
-        let index = queue.iter().position(|held| selector.accepts(held.peer, &held.envelope))?;
-        remove(queue, index)
+        queue.message_for(selector, Held::origin).map(|index| queue.remove(index))
     }
 
     pub fn claim(&mut self, selector: &Selector, key: usize) {
@@ -180,20 +188,23 @@ impl<C: Copy> Matcher<C> {
     pub fn cancel(&mut self, endpoint: u8, wanted: impl Fn(&C) -> bool) -> Option<C> {
         let posted = [true, false].into_iter().find_map(|tagged| {
             let queue = &mut self.queues(endpoint, tagged).posted;
-            let index = queue.iter().position(|posted| wanted(&posted.receive.context))?;
-            queue.remove(index)
+            let index = queue.position(|posted| wanted(&posted.receive.context))?;
+            Some(queue.remove(index))
         })?;
         self.series.retain(|series| Some(series.id) != posted.series);
         Some(posted.receive.context)
     }
 
-    /// Forgets the receives and messages of an endpoint.
-    pub fn clear(&mut self, endpoint: u8) {
+    /// Forgets the receives of an endpoint, and gives up its messages.
+    pub fn clear(&mut self, endpoint: u8) -> Vec<Held> {
         while self.cancel(endpoint, |_| true).is_some() {}
+        let claimed =
+            self.claimed.extract_if(.., |(_, held)| held.envelope.to_endpoint == endpoint);
+        let mut dropped: Vec<_> = claimed.map(|(_, held)| held).collect();
         for tagged in [false, true] {
-            self.queues(endpoint, tagged).held.clear();
+            dropped.extend(std::mem::take(&mut self.queues(endpoint, tagged).held).into_items());
         }
-        self.claimed.retain(|(_, held)| held.envelope.to_endpoint != endpoint);
+        dropped
     }
 
     #[inline]
@@ -239,9 +250,4 @@ impl<C: Copy> Posted<C> {
         buffer.length -= target.stored.length;
         (target, buffer.length < least.max(1))
     }
-}
-
-#[inline(always)]
-fn remove<T>(queue: &mut VecDeque<T>, index: usize) -> Option<T> {
-    if index == 0 { queue.pop_front() } else { queue.remove(index) }
 }

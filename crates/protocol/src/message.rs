@@ -3,7 +3,7 @@
 use crate::{Address, Peer};
 
 /// Laid out as an `iovec`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct Region {
     pub address: Address,
@@ -11,14 +11,14 @@ pub struct Region {
 }
 
 /// One endpoint of one process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Port {
     pub peer: Peer,
     pub endpoint: u8,
 }
 
 /// What a message says about itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Envelope {
     pub from_endpoint: u8,
     pub to_endpoint: u8,
@@ -29,7 +29,15 @@ pub struct Envelope {
     pub data: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl Envelope {
+    /// What receives choose by.
+    #[inline]
+    pub(crate) fn origin(&self, peer: Peer) -> (Port, u64) {
+        (Port { peer, endpoint: self.from_endpoint }, self.tag)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Send<C> {
     pub to: Peer,
     pub envelope: Envelope,
@@ -40,7 +48,7 @@ pub struct Send<C> {
 }
 
 /// Which messages a receive takes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Selector {
     pub endpoint: u8,
     pub tagged: bool,
@@ -52,15 +60,12 @@ pub struct Selector {
 
 impl Selector {
     #[inline]
-    pub(crate) fn accepts(&self, peer: Peer, envelope: &Envelope) -> bool {
-        (self.tag ^ envelope.tag) & !self.ignore == 0
-            && self
-                .source
-                .is_none_or(|port| port == Port { peer, endpoint: envelope.from_endpoint })
+    pub(crate) fn accepts(&self, (source, tag): (Port, u64)) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0 && self.source.is_none_or(|port| port == source)
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Receive<C> {
     pub selector: Selector,
     pub buffer: Region,
@@ -69,13 +74,13 @@ pub struct Receive<C> {
     pub context: C,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Completion<C> {
     pub context: C,
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
     Sent,
     Received {

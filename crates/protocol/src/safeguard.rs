@@ -8,6 +8,8 @@ pub(crate) enum Safeguard {
     AcknowledgementsForceSnapshots,
     /// Rule 3.
     UnacknowledgedFramesAreSaved,
+    RingsAreReturnedEmpty,
+    SendersWithoutCreditAnnounce,
     DirectCopiesRestart,
     GapsAreSentAgain,
     LeadsReleaseBuffers,

@@ -19,7 +19,7 @@ struct Owner {
     pid: AtomicU32,
     proof: AtomicU64,
     proof_address: AtomicUsize,
-    lanes_taken: AtomicUsize,
+    callers: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
@@ -53,9 +53,9 @@ impl Board<'_> {
         })
     }
 
-    /// Hands out lanes where there are no ranks to number them by.
-    pub fn take_lane(self) -> usize {
-        self.owner.lanes_taken.fetch_add(1, Ordering::Relaxed)
+    /// Hands out numbers where there are no ranks to go by.
+    pub fn take_number(self) -> u32 {
+        self.owner.callers.fetch_add(1, Ordering::Relaxed)
     }
 
     pub fn announce_sleep(self, for_acknowledgements: bool, longest: Duration) -> Nap {

@@ -1,26 +1,30 @@
 //! The real [`Machine`].
 //!
-//! The engine names only addresses inside mapped segments, and inside buffers that libfabric's
+//! The engine names only addresses inside mapped segments, its own allocations, and buffers that libfabric's
 //! caller has lent until an operation completes. Every block below rests on that.
 
+use std::alloc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused, Region};
 
 use super::Link;
 use super::process::{self, Direction};
-use crate::processor;
 use crate::tables::Operation;
+use crate::{courier, processor};
 
 /// How long a peer's process id is trusted once it has been checked: less than it takes for a
 /// process to die, be reaped and have its number given to another.
-const TRUSTED_FOR: Duration = Duration::from_micros(100);
+const TRUSTED_NS: u64 = 100_000;
 
 #[inline(always)]
 fn word<'a>(at: Address) -> &'a AtomicU64 {
-    // SAFETY: the engine's words are aligned and lie in a segment.
+    // SAFETY: the engine's words are aligned and lie in a segment or an allocation.
     unsafe { AtomicU64::from_ptr(at as *mut u64) }
+}
+
+fn allocation(bytes: usize) -> alloc::Layout {
+    alloc::Layout::from_size_align(bytes, processor::LINE_BYTES).expect("it is a lane at most")
 }
 
 impl Machine for Link {
@@ -45,11 +49,6 @@ impl Machine for Link {
         processor::prefetch(at);
     }
 
-    #[inline]
-    fn read(&self, from: Address, into: &mut [u8]) {
-        copy(into.as_mut_ptr().expose_provenance(), from, into.len());
-    }
-
     fn append(&self, from: Region, onto: &mut Vec<u8>) {
         onto.reserve(from.length);
         copy(onto.spare_capacity_mut().as_mut_ptr().expose_provenance(), from.address, from.length);
@@ -65,6 +64,20 @@ impl Machine for Link {
     #[inline(always)]
     fn copy(&mut self, to: Address, from: Address, length: usize) {
         copy(to, from, length);
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Address {
+        // SAFETY: the engine never asks for nothing.
+        let memory = unsafe { alloc::alloc(allocation(bytes)) };
+        if memory.is_null() {
+            alloc::handle_alloc_error(allocation(bytes));
+        }
+        memory.expose_provenance()
+    }
+
+    fn free(&mut self, memory: Region) {
+        // SAFETY: the engine frees what it has allocated, once.
+        unsafe { alloc::dealloc(memory.address as *mut u8, allocation(memory.length)) };
     }
 
     fn is_remote(&self, peer: Peer) -> bool {
@@ -89,12 +102,13 @@ impl Machine for Link {
         self.contacts[peer].segment
     }
 
-    fn lane_at(&self, peer: Peer) -> usize {
-        self.contacts[peer].lane
+    fn number_at(&self, peer: Peer) -> usize {
+        self.contacts[peer].knows_us_as as usize
     }
 
-    fn caller(&mut self, lane: usize) -> Option<Peer> {
-        if self.standalone.is_some() { self.attach_caller(lane) } else { Some(lane) }
+    #[inline]
+    fn caller(&mut self, number: usize) -> Option<Peer> {
+        if self.standalone.is_some() { self.attach_caller(number) } else { Some(number) }
     }
 
     fn is_present(&self, peer: Peer) -> bool {
@@ -140,6 +154,12 @@ impl Machine for Link {
         self.board(peer).wake(news);
     }
 
+    fn call_for_help(&mut self) {
+        if !std::mem::replace(&mut self.has_called_courier, true) {
+            self.call_courier();
+        }
+    }
+
     #[inline(always)]
     fn complete(&mut self, mut completion: Completion<Operation>) {
         if let Some(key) = completion.context.bounce {
@@ -150,6 +170,13 @@ impl Machine for Link {
 }
 
 impl Link {
+    pub fn call_courier(&mut self) {
+        match self.sockets.watch() {
+            Some(watch) => watch.raise_alarm(),
+            None => courier::call(),
+        }
+    }
+
     fn copy_across(
         &mut self,
         peer: Peer,
@@ -160,11 +187,10 @@ impl Link {
     ) -> Result<(), Refused> {
         let identity = self.board(peer).identity().filter(|_| self.allows_direct_copy);
         let identity = identity.ok_or(Refused)?;
-        let now = process::now();
-        let verified_at = &mut self.contacts[peer].verified_at;
-        if verified_at.is_none_or(|then| now.saturating_sub(then) > TRUSTED_FOR) {
+        let now_ns = u64::try_from(process::now().as_nanos()).unwrap_or(u64::MAX);
+        if now_ns >= self.contacts[peer].trusted_until_ns {
             identity.verify()?;
-            *verified_at = Some(now);
+            self.contacts[peer].trusted_until_ns = now_ns.saturating_add(TRUSTED_NS);
         }
         // SAFETY: see the top of the file.
         unsafe { identity.copy(direction, here, there, length) }

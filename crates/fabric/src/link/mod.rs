@@ -27,6 +27,8 @@ pub struct Link {
     /// Where completions go.
     pub tables: Tables,
     pub sockets: tcp::Sockets,
+    /// Set while the courier looks in by itself.
+    pub has_called_courier: bool,
     layout: Layout,
     me: Peer,
     /// The same for all who can reach each other: a job's token, or a digest of the host.
@@ -46,10 +48,11 @@ struct Contact {
     /// Then it has no segment here.
     is_remote: bool,
     segment: Address,
-    /// The lane of its segment that this process writes.
-    lane: usize,
+    /// The number under which it knows this process.
+    knows_us_as: u32,
     is_admitted: bool,
-    verified_at: Option<Duration>,
+    /// Until then its process id need not be checked again.
+    trusted_until_ns: u64,
 }
 
 /// An endpoint's address, as MPI passes it round. In a job it stays true when the rank is restored.
@@ -65,10 +68,10 @@ pub struct Name {
 }
 
 /// Changes with the layout of the shared memory.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 pub fn job_layout(ranks: u32) -> Layout {
-    Layout::new(Geometry::new(ranks as usize, ranks as usize))
+    Layout::new(Geometry::new(ranks as usize))
 }
 
 impl Link {
@@ -76,6 +79,7 @@ impl Link {
         Self {
             tables: Tables::default(),
             sockets: tcp::Sockets::new(contacts.len()),
+            has_called_courier: false,
             layout,
             me,
             realm,
@@ -108,7 +112,8 @@ impl Link {
             let place = neighbours.binary_search(&number).ok().filter(|_| shares);
             let segment = place.map_or(0, |place| start + place * segment_bytes);
             let is_remote = place.is_none();
-            *contact = Contact { number, is_remote, segment, lane: self.me, ..Contact::default() };
+            *contact =
+                Contact { number, is_remote, segment, knows_us_as: rank, ..Contact::default() };
         }
         self.sockets.rewire(line)?;
         self.tracer = ancestry::Tracer::default();
@@ -120,6 +125,11 @@ impl Link {
 
     pub fn me(&self) -> Peer {
         self.me
+    }
+
+    pub fn describe_me(&self) -> String {
+        let kind = if self.standalone.is_some() { "process" } else { "rank" };
+        format!("{kind} {}", self.contacts[self.me].number)
     }
 
     pub fn geometry(&self) -> Geometry {
@@ -184,7 +194,7 @@ fn map(file: &impl AsFd, bytes: usize) -> Result<Address, Errno> {
     // SAFETY: the kernel picks a free range, and the advice is for that range.
     unsafe {
         let start = mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0)?;
-        // A core dump would fill in all the untouched lanes, and a child has no use for them.
+        // A core dump would fill in all the untouched rings, and a child has no use for them.
         mm::madvise(start, bytes, Advice::LinuxDontDump)?;
         mm::madvise(start, bytes, Advice::LinuxDontFork)?;
         Ok(start.expose_provenance())

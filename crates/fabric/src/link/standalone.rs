@@ -16,12 +16,14 @@ use super::{Contact, Link, map, process};
 use crate::idle;
 
 /// The fewest processes that there is room for; large nodes get two for each processor.
-const LEAST_LANES: usize = 256;
+const LEAST_PEERS: usize = 256;
 
 pub struct Standalone {
     _segment: OwnedFd,
     /// Each peer's own descriptor for its segment.
     descriptors: Vec<i32>,
+    /// Who each of the numbers that this process has handed out stands for, once it has been heard.
+    callers: Vec<Option<Peer>>,
     /// Where any of the peers may run.
     processors: CpuSet,
 }
@@ -37,7 +39,7 @@ impl Link {
         // SAFETY: only asks. Unlike the affinity, the answer is the same for all on this host.
         let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) };
         let processors = usize::try_from(processors).unwrap_or(1);
-        let layout = Layout::new(Geometry::new(LEAST_LANES.max(2 * processors), processors));
+        let layout = Layout::new(Geometry::new(LEAST_PEERS.max(2 * processors)));
         let file = memfd_create("belay-fabric", MemfdFlags::CLOEXEC)?;
         rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
         ftruncate(&file, layout.segment_bytes() as u64)?;
@@ -47,15 +49,19 @@ impl Link {
         fs::read_link("/proc/self/ns/pid")?.hash(&mut host);
         let mut link = Self::new(layout, 0, host.finish(), Vec::new());
         let descriptor = file.as_raw_fd();
-        link.standalone =
-            Some(Standalone { _segment: file, descriptors: Vec::new(), processors: CpuSet::new() });
+        link.standalone = Some(Standalone {
+            _segment: file,
+            descriptors: Vec::new(),
+            callers: vec![None; layout.geometry.peers],
+            processors: CpuSet::new(),
+        });
         link.attach(process::own_pid(), descriptor).map_err(io::Error::other)?;
         (process::own_pid(), process::now()).hash(&mut host);
         link.board(link.me).publish(process::introduce(host.finish()));
         Ok(link)
     }
 
-    /// Maps the segment of a process, unless that has been done, and takes a lane in it.
+    /// Maps the segment of a process, unless that has been done, and takes a number there.
     pub(super) fn attach(&mut self, pid: u32, descriptor: i32) -> Result<Peer, String> {
         if let Some(peer) = self.contacts.iter().position(|contact| contact.number == pid) {
             return Ok(peer);
@@ -71,15 +77,15 @@ impl Link {
             })?;
         let peer = self.contacts.len();
         self.contacts.push(Contact { number: pid, segment, ..Contact::default() });
-        let (lane, lanes) = (self.board(peer).take_lane(), self.layout.geometry.lanes);
-        if lane.max(peer) >= lanes {
+        let (number, most) = (self.board(peer).take_number(), self.layout.geometry.peers);
+        if peer.max(number as usize) >= most {
             self.contacts.pop();
             return Err(format!(
-                "the provider alone connects at most {lanes} processes on this node\n\
+                "the provider alone connects at most {most} processes on this node\n\
                  hint: start fewer, or use `belay run`"
             ));
         }
-        self.contacts[peer].lane = lane;
+        self.contacts[peer].knows_us_as = number;
 
         let alone = self.standalone.as_mut().expect("a job's segments are mapped at the start");
         alone.descriptors.push(descriptor);
@@ -90,16 +96,22 @@ impl Link {
         idle::set_shares_cores((alone.processors.count() as usize) < self.contacts.len());
         let own_descriptor = alone.descriptors[self.me].cast_unsigned();
         let signature = u64::from(self.contacts[self.me].number) << 32 | u64::from(own_descriptor);
-        self.store(self.layout.signature(segment, lane), signature);
+        self.store(self.layout.signature(segment, number as usize), signature);
         Ok(peer)
     }
 
-    /// Attaches the process that has begun to write `lane`, whose address MPI may not have yet.
-    pub(super) fn attach_caller(&mut self, lane: usize) -> Option<Peer> {
-        let signature = self.load(self.layout.signature(self.segment(self.me), lane));
+    /// The process that writes under `number`, whose address MPI may not have yet.
+    pub(super) fn attach_caller(&mut self, number: usize) -> Option<Peer> {
+        if let known @ Some(_) = self.standalone.as_ref()?.callers[number] {
+            return known;
+        }
+        let signature = self.load(self.layout.signature(self.segment(self.me), number));
         let pid = u32::try_from(signature >> 32).ok()?;
         let descriptor = i32::try_from(signature & u64::from(u32::MAX)).ok()?;
-        self.attach(pid, descriptor).inspect_err(|why| crate::complain(format_args!("{why}"))).ok()
+        let peer = self.attach(pid, descriptor);
+        let peer = peer.inspect_err(|why| crate::complain(format_args!("{why}"))).ok();
+        self.standalone.as_mut()?.callers[number] = peer;
+        peer
     }
 }
 

@@ -136,6 +136,7 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
         while !wait(REMINDER_MS, |node| node.engine.is_settled(&node.link)) {
             node::with(|node| node.engine.set_closed(&mut node.link, true));
         }
+        node::with(|node| node.show_counters());
     }
     // SAFETY: the caller is done with it.
     unsafe { free::<fid_ep, u8>(endpoint) }

@@ -2,20 +2,23 @@
 //!
 //! The receiver invites the sender to write one half and reads the other. Then it tries to take the
 //! invitation back, so a sender that is computing holds nobody up. One compare-and-swap on the
-//! lane's claim word settles who copies that half. Fresh memory holds no ticket, so an invitation
+//! receiver's claim word settles who copies that half. Fresh memory holds no ticket, so an invitation
 //! that is sent again after a restore cannot be taken up.
 
 use super::Engine;
-use super::long::{Fetch, Stage, find};
+use super::long::{Fetch, Stage};
 use super::sending::Outgoing;
 use crate::frame::{Frame, Share, TransferId};
 use crate::layout::LINE_BYTES;
 use crate::matching::{Body, Held, Target};
-use crate::{Address, Completion, Machine, News, Outcome, Peer, Region};
+use crate::{Address, Layout, Machine, Peer, Region};
 
 /// The receiver copies this much more than half, in the time that the invitation and its answer
 /// take to travel.
 const RECEIVER_LEAD_BYTES: usize = 4 << 10;
+
+/// Below this a second system call, and the frames round it, cost more than the copy.
+const LEAST_SHARED_BYTES: usize = if cfg!(test) { 64 } else { 32 << 10 };
 
 impl<C: Copy> Engine<C> {
     #[inline(never)]
@@ -25,45 +28,52 @@ impl<C: Copy> Engine<C> {
         peer: Peer,
         frame: Frame,
     ) {
-        let pair = &mut self.pairs[peer];
         match frame {
-            Frame::Announce { envelope, total, id, address } => {
+            Frame::Announce { envelope, total, id, address, lacks_credit } => {
                 let body = Body::AtSender { id, address, total };
                 self.offer(machine, Held { peer, envelope, body });
+                if lacks_credit {
+                    self.lend(machine, peer, total);
+                }
             }
             Frame::Share(share) => self.write_share(machine, peer, share),
             Frame::Wrote { ticket, succeeded } => {
-                let shared = Stage::Shared { ticket };
-                if let Some(index) = pair.fetches.iter().position(|fetch| fetch.stage == shared) {
+                let (fetches, shared) = (&self.pairs.work(peer).fetches, Stage::Shared { ticket });
+                if let Some(index) = fetches.iter().position(|fetch| fetch.stage == shared) {
                     let stage =
                         if succeeded { Stage::Whole } else { Stage::Pulled { position: 0 } };
                     self.enter(machine, peer, index, stage);
                 }
             }
             Frame::Pull { id, length } => {
-                let rest = pair.announced_part(id, 0, length);
-                self.enqueue(machine, peer, Outgoing::Pulled { id, rest });
+                let work = self.pairs.work(peer);
+                let rest = work.announced_part(&mut self.unpaid, id, (0, length));
+                let total = work.announced[&id].payload.length;
+                self.enqueue(machine, peer, Outgoing::Pulled { id, rest, total });
             }
             Frame::Done { id } => {
-                pair.release_lead(id, self.layout.geometry.area_bytes);
-                let index = find(&pair.announced, id);
-                let context = pair.announced.remove(index).expect("it was found").context;
-                machine.complete(Completion { context, outcome: Outcome::Sent });
+                let work = self.pairs.work(peer);
+                work.release_lead(id);
+                let message = work.announced.remove(&id).expect("it was announced");
+                self.unpaid.finish(machine, message);
             }
-            _ => unreachable!("{frame:?} carries a payload"),
+            _ => self.act_on_loan(machine, peer, frame),
         }
     }
 
     fn write_share(&mut self, machine: &mut impl Machine<Context = C>, peer: Peer, share: Share) {
-        let pair = &mut self.pairs[peer];
         let Share { id, ticket, buffer, start, length } = share;
-        let claim = pair.writer(machine, &self.layout, self.me, peer).lane().claim();
-        if !machine.replace(claim, ticket, 0) {
+        if self.pairs[peer].is_remote
+            || !machine.replace(machine.segment(peer) + Layout::CLAIM, ticket, 0)
+        {
             return;
         }
-        let part = pair.announced_part(id, start, length);
-        let written = machine.write_peer(peer, part.address, buffer + start, length);
-        self.reply(machine, peer, Frame::Wrote { ticket, succeeded: written.is_ok() }, None);
+        let work = self.pairs.work(peer);
+        let part = work.announced_part(&mut self.unpaid, id, (start, length));
+        let total = work.announced[&id].payload.length;
+        let succeeded = machine.write_peer(peer, part.address, buffer + start, length).is_ok();
+        self.count_copy(total, if succeeded { length } else { 0 });
+        self.reply(machine, peer, Frame::Wrote { ticket, succeeded }, None);
     }
 
     pub(super) fn fetch(
@@ -74,7 +84,7 @@ impl<C: Copy> Engine<C> {
         source: Address,
         target: Target<C>,
     ) {
-        let fetches = &mut self.pairs[peer].fetches;
+        let fetches = &mut self.pairs.work(peer).fetches;
         fetches.push_back(Fetch { id, source, target, stage: Stage::Due });
         let index = fetches.len() - 1;
         let stage = self.copy_directly(machine, peer, index);
@@ -88,7 +98,12 @@ impl<C: Copy> Engine<C> {
         peer: Peer,
     ) -> bool {
         let mut moved = false;
-        while let Some(index) = self.pairs[peer].fetches.iter().position(Fetch::is_due) {
+        while self.pairs.work(peer).may_have_due_fetch {
+            let work = self.pairs.work(peer);
+            let Some(index) = work.fetches.iter().position(Fetch::is_due) else {
+                work.may_have_due_fetch = false;
+                break;
+            };
             let stage = self.copy_directly(machine, peer, index);
             if stage == Stage::Due {
                 break;
@@ -99,29 +114,40 @@ impl<C: Copy> Engine<C> {
         moved
     }
 
+    pub(super) fn mark_fetch_due(&mut self, peer: Peer) {
+        self.pairs.work(peer).may_have_due_fetch = true;
+        self.mark_busy(peer);
+    }
+
     fn copy_directly(
         &mut self,
         machine: &mut impl Machine<Context = C>,
         peer: Peer,
         index: usize,
     ) -> Stage {
-        let Fetch { id, source, target, .. } = self.pairs[peer].fetches[index];
+        let Fetch { id, source, target, .. } = self.pairs.work(peer).fetches[index];
         let Region { address: buffer, length } = target.stored;
         if length == 0 {
-            return Stage::Whole;
-        }
-        if peer == self.me {
-            machine.copy(buffer, source, length);
             return Stage::Whole;
         }
         if self.pairs[peer].is_remote {
             return Stage::Streamed { position: 0, promised: 0 };
         }
+        if source == 0 {
+            return Stage::Pulled { position: 0 };
+        }
+        if peer == self.me {
+            machine.copy(buffer, source, length);
+            self.count_copy(target.total(), length);
+            return Stage::Whole;
+        }
         if !machine.is_present(peer) {
             return Stage::Due;
         }
-        let read = |machine: &mut _, (start, length): (usize, usize)| {
+        let mut read_bytes = 0;
+        let mut read = |machine: &mut _, (start, length): (usize, usize)| {
             Machine::read_peer(machine, peer, buffer + start, source + start, length)
+                .inspect(|()| read_bytes += length)
         };
         // The lower rank copies the first half whichever way the message goes, so a buffer that is
         // used again is still in the cache of the core that will copy it.
@@ -133,7 +159,7 @@ impl<C: Copy> Engine<C> {
         let (mine, theirs) = (halves[usize::from(!is_lower)], halves[usize::from(is_lower)]);
         let ticket = self.next_serial();
         let share = Share { id, ticket, buffer, start: theirs.0, length: theirs.1 };
-        let outcome = match self.invite(machine, peer, share) {
+        let outcome = match self.invite(machine, peer, share, length) {
             None => read(machine, (0, length)).map(|()| Stage::Whole),
             Some(claim) => {
                 let first = read(machine, mine);
@@ -144,35 +170,40 @@ impl<C: Copy> Engine<C> {
                 }
             }
         };
+        self.count_copy(target.total(), read_bytes);
         // If the sender is writing its share, it finishes that before it sees the `Pull`.
         outcome.unwrap_or(Stage::Pulled { position: 0 })
     }
 
-    /// Returns the claim word, unless there is no room to invite the sender at once.
-    fn invite(&mut self, machine: &mut impl Machine, peer: Peer, share: Share) -> Option<Address> {
-        let pair = &mut self.pairs[peer];
-        let claim = self.readers[pair.reader?].claim_word();
-        let writer = pair.writer(machine, &self.layout, self.me, peer);
-        if !writer.has_room(machine, &mut self.epochs, 0) {
-            return None;
-        }
+    /// Returns the claim word, unless the sender is not worth inviting or there is no room to.
+    fn invite(
+        &mut self,
+        machine: &mut impl Machine,
+        peer: Peer,
+        share: Share,
+        total: usize,
+    ) -> Option<Address> {
+        (total >= LEAST_SHARED_BYTES).then(|| self.writer(machine, peer))?;
+        self.has_room(machine, peer, 0).then_some(())?;
         machine.admit(peer);
-        machine.store(claim, share.ticket);
-        writer.post(machine, &self.epochs, &Frame::Share(share));
-        machine.wake(peer, News::Frames);
-        Some(claim)
+        machine.store(self.segment + Layout::CLAIM, share.ticket);
+        self.post(machine, peer, &Frame::Share(share));
+        self.pass_on(machine, peer);
+        Some(self.segment + Layout::CLAIM)
     }
 
+    /// Takes the next bytes of a long message, which this makes `copies` of on the receiver's side.
     pub(super) fn take_piece(
         &mut self,
         machine: &mut impl Machine<Context = C>,
         peer: Peer,
         id: TransferId,
         payload: Region,
+        copies: usize,
     ) {
-        let window = self.pairs[peer].bulk_window(id, payload.length);
+        let window = self.pairs.work(peer).bulk_window(id, payload.length);
         machine.copy(window.address, payload.address, window.length);
-        self.advance_fetch(machine, peer, id, payload.length);
+        self.advance_fetch(machine, peer, id, payload.length, copies);
     }
 
     /// The next `count` bytes of a long message are in place.
@@ -182,11 +213,14 @@ impl<C: Copy> Engine<C> {
         peer: Peer,
         id: TransferId,
         count: usize,
+        copies: usize,
     ) {
-        let pair = &mut self.pairs[peer];
-        let (index, position) = pair.asked_fetch(id);
+        let work = self.pairs.work(peer);
+        let (index, position) = work.asked_fetch(id);
         *position += count;
-        if *position == pair.fetches[index].target.stored.length {
+        let (position, target) = (*position, work.fetches[index].target);
+        self.count_copy(target.total(), copies * count);
+        if position == target.stored.length {
             self.enter(machine, peer, index, Stage::Whole);
         }
     }
@@ -198,11 +232,11 @@ impl<C: Copy> Engine<C> {
         index: usize,
         stage: Stage,
     ) {
-        let fetches = &mut self.pairs[peer].fetches;
+        let fetches = &mut self.pairs.work(peer).fetches;
         fetches[index].stage = stage;
         let Fetch { id, target, .. } = fetches[index];
         match stage {
-            Stage::Due => self.mark_busy(peer),
+            Stage::Due => self.mark_fetch_due(peer),
             Stage::Shared { .. } => {}
             Stage::Streamed { .. } => self.mark_wanting(peer),
             Stage::Pulled { .. } => {

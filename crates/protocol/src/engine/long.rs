@@ -1,23 +1,31 @@
 //! What the two ends remember of a long message, on either link.
 
-use std::collections::VecDeque;
-
-use super::Pair;
+use super::pair::Work;
+use super::unpaid::Unpaid;
 use crate::frame::TransferId;
 use crate::matching::Target;
 use crate::note::Note;
 use crate::{Address, Region};
 
-/// A long send that is not yet `Done`.
-#[derive(Clone)]
+/// A message that has been announced and is not yet `Done`.
+#[derive(Clone, Hash)]
 pub(super) struct Announced<C> {
-    pub id: TransferId,
     pub payload: Region,
-    pub context: C,
+    pub keeping: Keeping<C>,
+}
+
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Keeping<C> {
+    /// In the program's buffer, until the send completes.
+    Lent(C),
+    /// Likewise, but nobody has been told where that is, so it can still be copied.
+    Movable(C),
+    /// In the engine's own memory. The send has completed.
+    Copied,
 }
 
 /// A long receive that has its message but not yet all the bytes.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(super) struct Fetch<C> {
     pub id: TransferId,
     pub source: Address,
@@ -25,7 +33,7 @@ pub(super) struct Fetch<C> {
     pub stage: Stage,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Stage {
     /// To be copied from the start, as soon as the sender can be reached.
     Due,
@@ -72,9 +80,16 @@ impl<C> Fetch<C> {
     }
 }
 
-impl<C> Pair<C> {
-    pub(super) fn announced_part(&self, id: TransferId, start: usize, length: usize) -> Region {
-        let payload = self.announced[find(&self.announced, id)].payload;
+impl<C: Copy> Work<C> {
+    pub(super) fn announced_part(
+        &mut self,
+        unpaid: &mut Unpaid,
+        id: TransferId,
+        (start, length): (usize, usize),
+    ) -> Region {
+        let message = self.announced.get_mut(&id).expect("a send lasts until it is `Done`");
+        unpaid.pin(message);
+        let payload = message.payload;
         assert!(start + length <= payload.length);
         Region { address: payload.address + start, length }
     }
@@ -104,8 +119,4 @@ impl<C> Pair<C> {
         let (index, &mut position) = self.asked_fetch(id);
         self.fetches[index].target.window(position, length)
     }
-}
-
-pub(super) fn find<C>(announced: &VecDeque<Announced<C>>, id: TransferId) -> usize {
-    announced.binary_search_by_key(&id, |send| send.id).expect("a send lasts until it is `Done`")
 }

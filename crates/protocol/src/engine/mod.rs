@@ -1,35 +1,44 @@
 //! One rank's side of the protocol.
 
 mod direct;
+mod lending;
 mod long;
+mod pair;
 mod receiving;
 mod recovery;
 mod remote;
+mod retiring;
 mod sending;
+mod unpaid;
 
-use std::collections::VecDeque;
-
+use self::pair::{Pair, Pairs};
+use crate::credit::Pool;
 use crate::epoch::Epochs;
+use crate::mailbox::Mailbox;
 use crate::matching::Matcher;
-use crate::ring::{Reader, Writer};
-use crate::{Address, Geometry, Layout, Machine, News, Peer};
+use crate::ring::Reader;
+use crate::{Address, Class, Counters, Geometry, Layout, Machine, Peer};
 
 pub use sending::NoRoom;
 
 /// Never blocks, and never snapshots by itself: it leaves alone whatever comes from a later epoch,
 /// and its owner asks [`Engine::snapshot_due`] after each call.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub struct Engine<C> {
     me: Peer,
     layout: Layout,
     segment: Address,
     epochs: Epochs,
     matcher: Matcher<C>,
-    pairs: Vec<Pair<C>>,
-    /// One for each peer that has sent a frame. Those on this node come first, and are polled.
+    pairs: Pairs<C>,
+    /// One for each ring that is lent.
     readers: Vec<Reader>,
-    polled: usize,
-    callers_seen: u64,
+    loan_changes_seen: u64,
+    mailbox: Mailbox,
+    frames_since_review: usize,
+    pool: Pool,
+    unpaid: unpaid::Unpaid,
+    inbox: remote::Inbox,
     /// The peers for which something waits that no frame of theirs will set going.
     busy: Vec<Peer>,
     /// The peers for which something waits to be written to a connection.
@@ -38,47 +47,39 @@ pub struct Engine<C> {
     owed: Vec<Peer>,
     /// The source of transfer ids and tickets.
     serial: u64,
+    counters: Counters,
     is_closed: bool,
     is_short_of_room: bool,
+    /// Whether a frame that the program thinks sent may be waiting for room in a mailbox.
+    has_undeposited: bool,
     was_restored: bool,
-}
-
-/// All that a rank knows of its traffic with one peer.
-#[derive(Clone)]
-struct Pair<C> {
-    writer: Option<Writer>,
-    has_exited: bool,
-    is_remote: bool,
-    stream: Option<Box<remote::Stream>>,
-    is_busy: bool,
-    backlog: VecDeque<sending::Outgoing<C>>,
-    replies: VecDeque<sending::Reply<C>>,
-    announced: VecDeque<long::Announced<C>>,
-    /// The index in `readers`.
-    reader: Option<usize>,
-    pushed: Option<receiving::Pushed<C>>,
-    fetches: VecDeque<long::Fetch<C>>,
 }
 
 impl<C: Copy> Engine<C> {
     pub fn new(machine: &impl Machine, me: Peer, geometry: Geometry) -> Self {
-        let pair = |peer| Pair::new(machine.is_remote(peer));
+        let (layout, segment) = (Layout::new(geometry), machine.segment(me));
         Self {
             me,
-            layout: Layout::new(geometry),
-            segment: machine.segment(me),
+            layout,
+            segment,
             epochs: Epochs::default(),
             matcher: Matcher::new(),
-            pairs: (0..geometry.lanes).map(pair).collect(),
+            pairs: Pairs::new(machine, &geometry),
             readers: Vec::new(),
-            polled: 0,
-            callers_seen: 0,
+            loan_changes_seen: 0,
+            mailbox: Mailbox::new(layout.mailbox(segment)),
+            frames_since_review: 0,
+            pool: Pool::new(&geometry),
+            unpaid: unpaid::Unpaid::new(&geometry),
+            inbox: remote::Inbox::default(),
             busy: Vec::new(),
             pending: Vec::new(),
             owed: Vec::new(),
             serial: 0,
+            counters: Counters::default(),
             is_closed: false,
             is_short_of_room: false,
+            has_undeposited: false,
             was_restored: false,
         }
     }
@@ -89,20 +90,28 @@ impl<C: Copy> Engine<C> {
         if self.was_restored {
             self.resume(machine);
         }
-        let callers = machine.load(self.segment + Layout::CALLER_COUNT);
-        if callers != self.callers_seen {
-            self.callers_seen = callers;
-            self.meet_callers(machine);
+        let loan_changes = machine.load(self.segment + Layout::LOAN_CHANGES);
+        if loan_changes != self.loan_changes_seen {
+            self.loan_changes_seen = loan_changes;
+            self.follow_loans(machine);
         }
         let mut moved = false;
-        for index in 0..self.polled {
-            if let Some(slot) = self.readers[index].peek(machine, &mut self.epochs) {
-                self.drain(machine, index, slot);
+        for index in 0..self.readers.len() {
+            let reader = &self.readers[index];
+            let next = self.pairs[reader.peer].consumed;
+            if let Some(slot) = reader.peek(machine, &mut self.epochs, next) {
+                self.drain_ring(machine, index, slot);
                 moved = true;
             }
         }
+        if !self.mailbox.is_empty(machine) {
+            moved |= self.drain_mailbox(machine);
+        }
         if !self.busy.is_empty() {
             moved |= self.serve_busy(machine);
+        }
+        if self.pairs.warm.len() > self.layout.geometry.warm_peers {
+            self.retire_at_leisure(machine);
         }
         moved
     }
@@ -112,73 +121,47 @@ impl<C: Copy> Engine<C> {
         self.is_short_of_room || self.is_closed || !self.busy.is_empty()
     }
 
-    #[cold]
-    fn meet_callers(&mut self, machine: &mut impl Machine) {
-        for group in 0..self.layout.geometry.lanes.div_ceil(64) {
-            let mut bits = machine.load(self.segment + Layout::CALLER_BITS + 8 * group);
-            for reader in self.readers.iter().filter(|reader| reader.lane_number / 64 == group) {
-                bits &= !(1 << (reader.lane_number % 64));
-            }
-            for lane in (0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| 64 * group + bit) {
-                if let Some(peer) = machine.caller(lane) {
-                    self.add_reader(peer, lane);
-                }
-            }
-        }
+    /// Whether a message that the program thinks sent, or waits to see sent, needs more calls of
+    /// [`Engine::progress`] and [`Engine::relieve`] than the program is bound to make.
+    pub fn has_errands(&self) -> bool {
+        self.has_undeposited || self.unpaid.is_any()
     }
 
-    #[cold]
-    fn add_reader(&mut self, peer: Peer, lane: usize) -> usize {
-        self.readers.push(Reader::new(peer, lane, self.layout.lane(self.segment, lane)));
-        self.sort_readers();
-        self.pairs[peer].reader.expect("it was just listed")
+    pub fn counters(&self) -> &Counters {
+        &self.counters
     }
 
-    /// Does not allocate.
-    fn sort_readers(&mut self) {
-        self.polled = 0;
-        for index in 0..self.readers.len() {
-            if !self.pairs[self.readers[index].peer].is_remote {
-                self.readers.swap(self.polled, index);
-                self.polled += 1;
-            }
-        }
-        for (index, reader) in self.readers.iter().enumerate() {
-            self.pairs[reader.peer].reader = Some(index);
-        }
-    }
-
-    /// Lets `peer` know of the frames that have been posted for it.
     #[inline(always)]
-    fn ring(&mut self, machine: &mut impl Machine, peer: Peer) {
-        if self.pairs[peer].is_remote {
-            self.mark_pending(peer);
-        } else {
-            machine.wake(peer, News::Frames);
-        }
+    fn count_copy(&mut self, total: usize, bytes: usize) {
+        self.counters.count_copy(Class::of(&self.layout.geometry, total), bytes);
     }
 
     fn mark_busy(&mut self, peer: Peer) {
-        if !std::mem::replace(&mut self.pairs[peer].is_busy, true) {
+        if !std::mem::replace(&mut self.pairs.work(peer).is_busy, true) {
             self.busy.push(peer);
         }
     }
 
     #[inline(never)]
     fn serve_busy(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
-        let mut moved = false;
+        let (mut moved, mut has_undeposited) = (false, false);
         for index in (0..self.busy.len()).rev() {
             let peer = self.busy[index];
             moved |= self.pairs[peer].is_remote && self.empty_inbox(machine, peer);
             moved |= self.start_fetches(machine, peer) | self.flush(machine, peer);
             let is_stalled = self.is_stalled(peer);
-            let pair = &mut self.pairs[peer];
-            pair.is_busy =
-                is_stalled || pair.has_unsent() || pair.fetches.iter().any(long::Fetch::is_due);
-            if !pair.is_busy {
+            let Pair { work: Some(work), has_exited, .. } = &mut self.pairs[peer] else {
+                unreachable!("a busy peer is warm")
+            };
+            let waits_for_mailbox = !*has_exited && work.has_undeposited();
+            has_undeposited |= waits_for_mailbox;
+            work.is_busy =
+                is_stalled || waits_for_mailbox || work.has_unsent() || work.may_have_due_fetch;
+            if !work.is_busy {
                 self.busy.swap_remove(index);
             }
         }
+        self.has_undeposited = has_undeposited;
         moved
     }
 
@@ -188,35 +171,17 @@ impl<C: Copy> Engine<C> {
     }
 }
 
-impl<C> Pair<C> {
-    fn new(is_remote: bool) -> Self {
-        Self {
-            writer: None,
-            has_exited: false,
-            is_remote,
-            stream: None,
-            is_busy: false,
-            backlog: VecDeque::new(),
-            replies: VecDeque::new(),
-            announced: VecDeque::new(),
-            reader: None,
-            pushed: None,
-            fetches: VecDeque::new(),
-        }
+#[cfg(test)]
+impl<C> Engine<C> {
+    pub(crate) fn account(&self, peer: Peer) -> &crate::credit::Account {
+        &self.pairs[peer].account
     }
 
-    fn has_unsent(&self) -> bool {
-        !self.backlog.is_empty() || !self.replies.is_empty()
+    pub(crate) fn unlent_bytes(&self) -> u32 {
+        self.pool.free
     }
 
-    #[inline]
-    fn writer(
-        &mut self,
-        machine: &mut impl Machine,
-        layout: &Layout,
-        me: Peer,
-        peer: Peer,
-    ) -> &mut Writer {
-        self.writer.get_or_insert_with(|| Writer::open(machine, layout, me, peer))
+    pub(crate) fn has_undeposited(&self) -> bool {
+        self.has_undeposited
     }
 }

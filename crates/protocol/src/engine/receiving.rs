@@ -1,25 +1,36 @@
 //! Takes frames off the lanes, and serves receives.
 //!
-//! A frame is always consumed, whether or not a receive waits for it. So a lane is never blocked
-//! by a message that nobody wants yet, and a snapshot has nothing to save on this side.
+//! A frame is always consumed, whether or not a receive waits for it: its credit has paid for the
+//! room. So a lane is never blocked by a message that nobody wants yet, and a snapshot has nothing
+//! to save on this side.
 
 use super::Engine;
+use crate::credit::cost;
+use crate::epoch::Sequence;
 use crate::frame::{Chunk, Frame, TINY_OFFSET};
 use crate::matching::{Body, Held, Target};
 use crate::{
-    Address, Completion, Envelope, Machine, News, Outcome, Peer, Receive, Region, Selector,
+    Address, Class, Completion, Envelope, Machine, News, Outcome, Peer, Receive, Region, Selector,
 };
 
 /// The most frames taken from one lane before the others get a turn.
 const BATCH_FRAMES: usize = 32;
 
+/// Where a frame's payload is.
+#[derive(Clone, Copy)]
+pub(super) enum Arrival {
+    /// In the ring of that reader.
+    Ring(usize),
+    /// In the mailbox or the inbox, to which it has been copied from its sender's lane.
+    Passed(Address),
+}
+
 /// A message of which more frames are on their way.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(super) enum Pushed<C> {
     Expected {
         target: Target<C>,
         position: usize,
-        total: usize,
     },
     /// It is matched again when it is whole.
     Unexpected {
@@ -81,7 +92,13 @@ impl<C: Copy> Engine<C> {
 
     /// Drops the posted receives and held messages of an endpoint, without completions.
     pub fn forget(&mut self, endpoint: u8) {
-        self.matcher.clear(endpoint);
+        for held in self.matcher.clear(endpoint) {
+            if let Body::Here(bytes) = held.body {
+                let account = &mut self.pairs[held.peer].account;
+                account.held -= cost(bytes.len());
+                account.release(cost(bytes.len()));
+            }
+        }
     }
 
     fn deliver(&mut self, machine: &mut impl Machine<Context = C>, held: Held, target: Target<C>) {
@@ -89,6 +106,9 @@ impl<C: Copy> Engine<C> {
             Body::Here(bytes) => {
                 machine.write(target.stored.address, &bytes[..target.stored.length]);
                 machine.complete(self.matcher.finish(&target));
+                self.count_copy(bytes.len(), target.stored.length);
+                self.pairs[held.peer].account.held -= cost(bytes.len());
+                self.release(machine, held.peer, bytes.len());
             }
             Body::AtSender { id, address, .. } => {
                 self.fetch(machine, held.peer, id, address, target)
@@ -96,44 +116,78 @@ impl<C: Copy> Engine<C> {
         }
     }
 
-    /// Acts on the frame in `slot` of a reader's lane, and on some that follow it.
+    /// Acts on the frame in `slot` of a reader's ring, and on some that follow it.
     #[inline(never)]
-    pub(super) fn drain(
+    pub(super) fn drain_ring(
         &mut self,
         machine: &mut impl Machine<Context = C>,
         reader: usize,
         mut slot: Address,
     ) {
+        let peer = self.readers[reader].peer;
         for _ in 0..BATCH_FRAMES {
-            let wants_more = self.act(machine, reader, slot, None);
-            let reader = &mut self.readers[reader];
-            reader.consume(machine, &self.epochs);
-            match wants_more.then(|| reader.peek(machine, &mut self.epochs)).flatten() {
+            let wants_more = self.act(machine, peer, slot, Arrival::Ring(reader));
+            let (reader, next) = (&self.readers[reader], self.pairs[peer].consumed);
+            reader.acknowledge(machine, &self.epochs, next);
+            match wants_more.then(|| reader.peek(machine, &mut self.epochs, next)).flatten() {
                 Some(next) => slot = next,
                 None => break,
             }
         }
-        machine.wake(self.readers[reader].peer, News::Acknowledgements);
+        machine.wake(peer, News::Acknowledgements);
     }
 
-    /// Returns false after serving the last posted receive: the next message is better left in the
-    /// lane, from where its own receive can take it with one copy.
-    ///
-    /// A frame that came over a connection has its payload `apart` from any lane.
+    /// Says whether there was a frame that the rank could act on.
+    #[inline(never)]
+    pub(super) fn drain_mailbox(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
+        let (mut frames, mut wants_more) = (0, true);
+        while wants_more
+            && frames < BATCH_FRAMES
+            && let Some(letter) = self.mailbox.peek(machine, &mut self.epochs)
+        {
+            frames += 1;
+            let peer = machine.caller(Frame::caller(machine, letter.slot));
+            if let Some(peer) = peer.filter(|peer| self.is_next(*peer, letter.sequence)) {
+                wants_more = self.act(machine, peer, letter.slot, Arrival::Passed(letter.payload));
+            }
+            self.mailbox.consume(machine, &self.epochs, letter);
+            if let Some(peer) = peer {
+                machine.wake(peer, News::Acknowledgements);
+            }
+        }
+        self.frames_since_review += frames;
+        if self.frames_since_review >= self.layout.geometry.frames_per_review {
+            self.frames_since_review = 0;
+            self.review_rings(machine);
+        }
+        frames > 0
+    }
+
+    /// False for a frame that is sent again, after a restore or a break, and has been had.
+    pub(super) fn is_next(&self, peer: Peer, sequence: Sequence) -> bool {
+        let expected = self.pairs[peer].consumed;
+        assert!(!expected.is_before(sequence), "a link has left out a frame");
+        sequence == expected
+    }
+
+    /// Consumes the next frame from `peer`. Returns false after serving the last posted receive: the
+    /// next message is better left in the lane, from where its own receive takes it with one copy.
     #[inline(always)]
     pub(super) fn act(
         &mut self,
         machine: &mut impl Machine<Context = C>,
-        reader: usize,
+        peer: Peer,
         slot: Address,
-        apart: Option<Address>,
+        arrival: Arrival,
     ) -> bool {
-        let reader = &mut self.readers[reader];
-        let peer = reader.peer;
-        let mut locate = |chunk: Chunk| match apart {
-            Some(address) => Region { address, length: chunk.length },
-            None => reader.locate(chunk),
+        let pair = &mut self.pairs[peer];
+        pair.consumed = pair.consumed.next();
+        pair.account.add_units(Frame::credit(machine, slot));
+        let mut locate = |chunk: Chunk| match arrival {
+            Arrival::Ring(reader) => self.readers[reader].locate(chunk),
+            Arrival::Passed(address) => Region { address, length: chunk.length },
         };
+        let copies = if matches!(arrival, Arrival::Ring(_)) { 1 } else { 2 };
         let (envelope, total, payload) = match Frame::read(machine, slot) {
             Frame::Tiny { envelope, length } => {
                 (envelope, length, Region { address: slot + TINY_OFFSET, length })
@@ -141,11 +195,12 @@ impl<C: Copy> Engine<C> {
             Frame::Push { envelope, total, chunk } => (envelope, total, locate(chunk)),
             Frame::More { chunk } => {
                 let payload = locate(chunk);
+                self.counters.count_copy(Class::Medium, copies * payload.length);
                 return self.take_more(machine, peer, payload);
             }
             Frame::Piece { id, chunk } => {
                 let payload = locate(chunk);
-                self.take_piece(machine, peer, id, payload);
+                self.take_piece(machine, peer, id, payload, copies);
                 return true;
             }
             frame => {
@@ -153,16 +208,44 @@ impl<C: Copy> Engine<C> {
                 return true;
             }
         };
-        let pushed = match self.matcher.arrive(peer, envelope, total) {
+        self.count_copy(total, copies * payload.length);
+        match self.matcher.arrive(peer, envelope, total) {
             Some(target) if payload.length == total => {
                 machine.copy(target.stored.address, payload.address, target.stored.length);
                 machine.complete(self.matcher.finish(&target));
-                return self.matcher.expects_more(&envelope);
+                self.release(machine, peer, total);
+                self.matcher.expects_more(&envelope)
             }
-            Some(target) => Pushed::Expected { target, position: 0, total },
-            None => Pushed::Unexpected { envelope, bytes: Vec::with_capacity(total), total },
+            target => self.take_first(machine, peer, (envelope, total), payload, target),
+        }
+    }
+
+    /// Starts on a message that has no receive, or more frames to come.
+    #[inline(never)]
+    fn take_first(
+        &mut self,
+        machine: &mut impl Machine<Context = C>,
+        peer: Peer,
+        (envelope, total): (Envelope, usize),
+        payload: Region,
+        target: Option<Target<C>>,
+    ) -> bool {
+        let pushed = if let Some(target) = target {
+            self.release(machine, peer, total);
+            Pushed::Expected { target, position: 0 }
+        } else {
+            let account = &mut self.pairs[peer].account;
+            account.held += cost(total);
+            assert!(account.held + account.owed <= account.share, "a sender overdrew its credit");
+            let mut bytes = Vec::with_capacity(total);
+            if payload.length == total {
+                machine.append(payload, &mut bytes);
+                self.matcher.hold(Held { peer, envelope, body: Body::Here(bytes) });
+                return true;
+            }
+            Pushed::Unexpected { envelope, bytes, total }
         };
-        self.pairs[peer].pushed = Some(pushed);
+        self.pairs.work(peer).pushed = Some(pushed);
         self.take_more(machine, peer, payload)
     }
 
@@ -172,13 +255,13 @@ impl<C: Copy> Engine<C> {
         peer: Peer,
         payload: Region,
     ) -> bool {
-        let pushed = &mut self.pairs[peer].pushed;
+        let pushed = &mut self.pairs.work(peer).pushed;
         match pushed.as_mut().expect("`More` follows `Push`") {
-            Pushed::Expected { target, position, total } => {
+            Pushed::Expected { target, position } => {
                 let window = target.window(*position, payload.length);
                 machine.copy(window.address, payload.address, window.length);
                 *position += payload.length;
-                if position == total {
+                if *position == target.total() {
                     machine.complete(self.matcher.finish(target));
                     *pushed = None;
                     return false;

@@ -1,7 +1,9 @@
 //! Snapshots, restores and leaving the job.
 
-use super::{Engine, Pair};
+use super::Engine;
+use super::long::{Fetch, Keeping};
 use crate::epoch::{Sequence, Stamp};
+use crate::mailbox::Mailbox;
 use crate::safeguard::Safeguard;
 use crate::{Epoch, Layout, Machine, News, Peer};
 
@@ -19,9 +21,9 @@ impl<C: Copy> Engine<C> {
 
     /// Copies into private memory all that an image of `epoch` needs, and enters that epoch, which
     /// it does even if no image is then taken. Does not allocate.
-    pub fn save(&mut self, machine: &impl Machine, epoch: Epoch) {
-        for pair in self.pairs.iter_mut().filter(|pair| !pair.has_exited) {
-            if let Some(writer) = &mut pair.writer {
+    pub fn save(&mut self, machine: &mut impl Machine, epoch: Epoch) {
+        for index in 0..self.pairs.warm.len() {
+            if let Some(writer) = &mut self.pairs.work(self.pairs.warm[index]).writer {
                 writer.take_acknowledgement(machine, &mut self.epochs);
                 writer.save(machine);
             }
@@ -30,38 +32,29 @@ impl<C: Copy> Engine<C> {
     }
 
     /// Carries on from the last [`Engine::save`] in fresh shared memory, whether or not the other
-    /// ranks are there yet. Does not allocate.
+    /// ranks are there yet. The next [`Engine::transmit`] or [`Engine::progress`] sends the saved
+    /// frames again. Does not allocate.
     pub fn restore(&mut self, machine: &mut impl Machine, exited: impl Iterator<Item = Peer>) {
         self.segment = machine.segment(self.me);
-        self.callers_seen = 0;
+        self.mailbox = Mailbox::new(self.layout.mailbox(self.segment));
+        self.readers.clear();
+        self.loan_changes_seen = 0;
+        self.pending.clear();
+        self.owed.clear();
         for peer in exited {
             self.pairs[peer].has_exited = true;
         }
-        self.pending.clear();
-        self.owed.clear();
-        for (peer, pair) in self.pairs.iter_mut().enumerate() {
+        for (peer, pair) in self.pairs.iter_mut() {
             pair.is_remote = machine.is_remote(peer);
-            if let Some(stream) = &mut pair.stream {
-                stream.restore(pair.writer.as_ref());
-            }
-        }
-        self.sort_readers();
-        for reader in &mut self.readers[..self.polled] {
-            reader.restore(
-                machine,
-                &self.epochs,
-                self.layout.lane(self.segment, reader.lane_number),
-            );
-        }
-        for (peer, pair) in self.pairs.iter_mut().enumerate().filter(|(_, pair)| !pair.has_exited) {
-            if let Some(writer) = &mut pair.writer {
-                writer.restore(machine, &self.layout, self.me, peer);
-                if !pair.is_remote {
-                    machine.wake(peer, News::Frames);
-                }
+            (pair.is_connected, pair.closed_in) = (false, None);
+            let acknowledged = pair.first_unacknowledged();
+            let Some(work) = &mut pair.work else { continue };
+            work.stream.restore(acknowledged);
+            if let Some(writer) = &mut work.writer {
+                writer.restore(machine, &self.layout, peer);
             }
             if Safeguard::DirectCopiesRestart.holds() {
-                pair.fetches.iter_mut().for_each(super::long::Fetch::restart);
+                work.fetches.iter_mut().for_each(Fetch::restart);
             }
         }
         self.publish_state(machine);
@@ -72,18 +65,20 @@ impl<C: Copy> Engine<C> {
     #[cold]
     pub(super) fn resume(&mut self, machine: &mut impl Machine<Context = C>) {
         self.was_restored = false;
-        for peer in 0..self.pairs.len() {
+        for index in 0..self.pairs.warm.len() {
+            let peer = self.pairs.warm[index];
             let pair = &self.pairs[peer];
             if pair.has_exited {
                 self.flush(machine, peer);
-                continue;
+            } else if pair.first_unacknowledged() != pair.next_to_send() {
+                self.pass_on(machine, peer);
             }
-            let has_frames = pair.writer.as_ref().is_some_and(|it| !it.is_acknowledged());
-            if pair.is_remote && has_frames {
+            // Only a connection can tell that the peer has closed, and will ask for nothing more.
+            if self.pairs[peer].is_remote && !self.pairs.work(peer).announced.is_empty() {
                 self.mark_pending(peer);
             }
-            if !self.pairs[peer].fetches.is_empty() {
-                self.mark_busy(peer);
+            if !self.pairs.work(peer).fetches.is_empty() {
+                self.mark_fetch_due(peer);
             }
         }
     }
@@ -93,8 +88,10 @@ impl<C: Copy> Engine<C> {
         self.is_closed = is_closed;
         self.publish_state(machine);
         self.spread_status();
-        for reader in &self.readers[..self.polled] {
-            machine.wake(reader.peer, News::Acknowledgements);
+        for (peer, pair) in self.pairs.iter_mut() {
+            if !pair.is_remote && pair.consumed != Sequence::FIRST {
+                machine.wake(peer, News::Acknowledgements);
+            }
         }
     }
 
@@ -104,23 +101,25 @@ impl<C: Copy> Engine<C> {
         machine.store(self.segment + Layout::STATE, word);
     }
 
-    /// Whether the rank may exit: no image will ever need a frame from it again.
+    /// Whether the rank may exit: no image will ever need a frame or a message from it again.
     pub fn is_settled(&mut self, machine: &impl Machine) -> bool {
-        let epochs = &mut self.epochs;
-        let is_settled = |(peer, pair): (Peer, &mut Pair<C>)| {
-            let has_unsent = pair.has_unsent();
-            let Some(writer) = pair.writer.as_mut().filter(|_| !pair.has_exited) else {
-                return true;
-            };
-            writer.take_acknowledgement(machine, epochs);
-            let closed_in = match &pair.stream {
-                stream if pair.is_remote => stream.as_ref().and_then(|stream| stream.closed_in),
-                _ => Layout::closed_in(machine.load(machine.segment(peer) + Layout::STATE)),
+        (0..self.pairs.warm.len()).all(|index| {
+            let peer = self.pairs.warm[index];
+            let pair = &mut self.pairs[peer];
+            let Some(work) = pair.work.as_mut().filter(|_| !pair.has_exited) else { return true };
+            let is_acknowledged = work.writer.as_mut().is_none_or(|writer| {
+                writer.take_acknowledgement(machine, &mut self.epochs);
+                writer.is_acknowledged()
+            });
+            let has_copies =
+                work.announced.values().any(|it| matches!(it.keeping, Keeping::Copied));
+            let closed_in = match pair.is_remote {
+                true => pair.closed_in,
+                false => Layout::closed_in(machine.load(machine.segment(peer) + Layout::STATE)),
             };
             // Learning that a peer has closed obeys rule 2, like the acknowledgement it stands for.
-            !has_unsent && writer.is_acknowledged()
-                || closed_in.is_some_and(|epoch| epochs.admit(epoch))
-        };
-        self.pairs.iter_mut().enumerate().all(is_settled)
+            !work.has_unsent() && !has_copies && is_acknowledged
+                || closed_in.is_some_and(|epoch| self.epochs.admit(epoch))
+        })
     }
 }

@@ -8,6 +8,9 @@ use crate::{Address, Completion, Layout, Machine, News, Peer, Refused, Region};
 /// this, so that a stale address is caught.
 const SHARED_STRIDE: Address = 1 << 24;
 
+/// What fresh allocations hold.
+const UNTOUCHED: u8 = 0xdd;
+
 pub struct View<'a> {
     pub world: &'a mut World,
     pub rank: Peer,
@@ -72,10 +75,6 @@ impl Machine for View<'_> {
         is_same
     }
 
-    fn read(&self, from: Address, into: &mut [u8]) {
-        into.copy_from_slice(self.bytes(from, into.len()));
-    }
-
     fn append(&self, from: Region, onto: &mut Vec<u8>) {
         onto.extend_from_slice(self.bytes(from.address, from.length));
     }
@@ -87,6 +86,17 @@ impl Machine for View<'_> {
     fn copy(&mut self, to: Address, from: Address, length: usize) {
         let bytes = self.bytes(from, length).to_vec();
         self.write(to, &bytes);
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Address {
+        let memory = &mut self.world.memories[self.rank];
+        let address = memory.len().next_multiple_of(64);
+        memory.resize(address + bytes, UNTOUCHED);
+        address
+    }
+
+    fn free(&mut self, memory: Region) {
+        self.bytes_mut(memory.address, memory.length).fill(REUSED);
     }
 
     fn is_remote(&self, peer: Peer) -> bool {
@@ -130,12 +140,12 @@ impl Machine for View<'_> {
         self.shared_start() + peer * Layout::new(self.world.plan.geometry).segment_bytes()
     }
 
-    fn lane_at(&self, _peer: Peer) -> usize {
+    fn number_at(&self, _peer: Peer) -> usize {
         self.rank
     }
 
-    fn caller(&mut self, lane: usize) -> Option<Peer> {
-        Some(lane)
+    fn caller(&mut self, number: usize) -> Option<Peer> {
+        Some(number)
     }
 
     fn is_present(&self, peer: Peer) -> bool {
@@ -180,6 +190,8 @@ impl Machine for View<'_> {
     fn wake(&mut self, peer: Peer, _news: News) {
         assert!(!self.is_remote(peer));
     }
+
+    fn call_for_help(&mut self) {}
 
     fn complete(&mut self, completion: Completion<usize>) {
         self.completions.push(completion);

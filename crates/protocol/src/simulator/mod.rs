@@ -94,6 +94,16 @@ fn without_rule_3_for_acknowledgements_frames_are_dropped_too_soon() {
 }
 
 #[test]
+fn without_announcing_a_sender_that_lacks_credit_blocks_what_its_receiver_wants() {
+    is_missed(Safeguard::SendersWithoutCreditAnnounce, "the job hangs");
+}
+
+#[test]
+fn without_emptying_a_ring_that_is_given_back_its_frames_are_lost() {
+    is_missed(Safeguard::RingsAreReturnedEmpty, "has left out a frame");
+}
+
+#[test]
 fn without_restarting_direct_copies_a_half_is_lost() {
     is_missed(Safeguard::DirectCopiesRestart, "has wrong bytes");
 }

@@ -52,9 +52,18 @@ pub struct Plan {
 impl Plan {
     /// Every step gets a time, and waits only for steps with earlier times.
     pub fn new(dice: &mut Dice) -> Self {
-        let ranks = 2 + dice.below(3);
+        let ranks = if dice.one_in(20) { 5 + dice.below(20) } else { 2 + dice.below(3) };
         let geometry = Geometry {
-            lanes: ranks,
+            peers: ranks,
+            rings: dice.pick(&[0, 1, 2, 8]),
+            mailbox_slots: dice.pick(&[2, 8, 64]),
+            mailbox_area_bytes: dice.pick(&[256, 2048]),
+            frames_per_review: dice.pick(&[1, 8]),
+            base_credit_bytes: dice.pick(&[0, 128, 10_000]),
+            lendable_bytes: dice.pick(&[0, 500, 5000]),
+            most_credit_bytes: dice.pick(&[256, 2000]),
+            copy_allowance_bytes: dice.pick(&[0, 300, 10_000]),
+            warm_peers: dice.pick(&[0, 1, 32]),
             slots: dice.pick(&[4, 8, 32]),
             area_bytes: dice.pick(&[256, 1024]),
             least_fragment_bytes: 64,
@@ -66,14 +75,16 @@ impl Plan {
         };
         let mut messages = Vec::new();
         let mut timed = Vec::new();
-        let mut memory_bytes = vec![0; ranks];
+        // No buffer lies at address zero.
+        let mut memory_bytes = vec![1; ranks];
         let mut last_posted = BTreeMap::new();
         let spread = dice.pick(&[2, 30, 300]);
+        let receivers = dice.pick(&[1, ranks, ranks]);
         // Ranks drop out at different times, so that some exit early.
-        let count = 10 + dice.below(60);
+        let count = 10 + dice.below(20 * ranks);
         for number in 0..count {
             let active = 2.max(ranks - number * ranks / count / 2);
-            let (from, to) = (dice.below(active), dice.below(active));
+            let (from, to) = (dice.below(active), dice.below(active.min(receivers)));
             let sent = 300 + 10 * number;
             if dice.one_in(8) {
                 timed.push((sent, from, Step::AppendLine(number)));
@@ -99,7 +110,11 @@ impl Plan {
                 *earliest = (sent + dice.below(2 * spread) - spread).max(*earliest);
                 let ready = sent.max(*earliest) + 1;
                 timed.push((*earliest, to, Step::Receive(number)));
-                timed.push((ready + dice.below(spread), from, Step::AwaitSend(number)));
+                // A message that could be pushed is sent whether or not its receive is posted.
+                let is_buffered =
+                    manner != Manner::Confirmed && length <= geometry.push_limit_bytes;
+                let sendable = if is_buffered { sent + 1 } else { ready };
+                timed.push((sendable + dice.below(spread), from, Step::AwaitSend(number)));
                 timed.push((ready + dice.below(spread), to, Step::AwaitReceive(number)));
             }
             let room = match dice.below(30) {

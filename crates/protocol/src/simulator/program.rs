@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::machine::View;
 use super::network;
-use super::plan::{Manner, Plan, Step};
+use super::plan::{Manner, Message, Plan, Step};
+use crate::credit::cost;
 use crate::safeguard::Safeguard;
 use crate::{Completion, Engine, Envelope, Outcome, Port, Receive, Region, Selector, Send};
 
@@ -81,6 +82,9 @@ impl Program {
     fn poll(&mut self, view: &mut View<'_>) {
         self.engine.progress(view);
         network::read_in(view, &mut self.engine);
+        if view.world.dice.one_in(20) {
+            self.engine.relieve(view);
+        }
         view.world.overwritten[view.rank].clear();
     }
 
@@ -123,9 +127,8 @@ impl Program {
 
     fn send(&mut self, view: &mut View<'_>, plan: &Plan, number: usize, mark: Mark) -> bool {
         let message = &plan.messages[number];
-        let payload = Region { address: message.source, length: message.length };
-        let buffer = view.bytes_mut(payload.address, payload.length);
-        buffer.iter_mut().zip(contents(mark, payload.length)).for_each(|(byte, new)| *byte = new);
+        let buffer = view.bytes_mut(message.source, message.length);
+        buffer.iter_mut().zip(contents(mark, message.length)).for_each(|(byte, new)| *byte = new);
         let data = (number as u64) << 32 | mark;
         let envelope = Envelope {
             tagged: true,
@@ -134,6 +137,23 @@ impl Program {
             data,
             ..Envelope::default()
         };
+        let polls = self.engine.account(message.to).credit < cost(message.length);
+        let is_sent = self.hand_over(view, message, number, envelope);
+        if polls {
+            view.world.overwritten[view.rank].clear();
+        }
+        self.history.sent.extend(is_sent.then_some((number, mark)));
+        is_sent
+    }
+
+    fn hand_over(
+        &mut self,
+        view: &mut View<'_>,
+        message: &Message,
+        number: usize,
+        envelope: Envelope,
+    ) -> bool {
+        let payload = Region { address: message.source, length: message.length };
         if message.manner != Manner::Injected {
             let confirmed = message.manner == Manner::Confirmed;
             self.engine
@@ -143,7 +163,6 @@ impl Program {
         } else {
             return false;
         }
-        self.history.sent.insert(number, mark);
         true
     }
 

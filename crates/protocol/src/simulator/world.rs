@@ -11,7 +11,7 @@ use super::program::{History, Line, Program, check_consistent};
 use crate::safeguard::Safeguard;
 use crate::{Address, Epoch, Layout, Peer};
 
-/// Counted from the last recovery; far more than any plan needs.
+/// Counted from the last recovery; far more than any plan for four ranks needs.
 const STEPS_UNTIL_HUNG: usize = 100_000;
 const MOST_KILLS: usize = 6;
 const KEPT_EPOCHS: usize = 2;
@@ -133,7 +133,10 @@ impl World {
         let (mut steps, mut recovered_at, mut favourite) = (0, 0, 0);
         while !self.processes.iter().all(|process| matches!(process, Process::Exited(_))) {
             steps += 1;
-            assert!(steps - recovered_at < STEPS_UNTIL_HUNG, "the job hangs");
+            assert!(
+                steps - recovered_at < STEPS_UNTIL_HUNG * (ranks * ranks / 16).max(1),
+                "the job hangs"
+            );
             // One rank often runs for a while, so that others fall behind.
             if self.dice.one_in(3) {
                 favourite = self.dice.below(ranks);
@@ -228,7 +231,7 @@ impl World {
     }
 
     fn snapshot(&mut self, rank: Peer, program: &mut Program, epoch: Epoch) {
-        program.engine.save(&View::new(self, rank), epoch);
+        program.engine.save(&mut View::new(self, rank), epoch);
         let checkpoint = self.in_flight.as_mut().expect("an epoch lasts until all have entered it");
         assert_eq!(checkpoint.epoch, epoch);
         let mut memory = self.memories[rank].clone();

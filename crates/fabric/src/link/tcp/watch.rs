@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use belay_protocol::Peer;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -18,6 +19,8 @@ pub struct Watch {
     traffic: OwnedFd,
     alarms: OwnedFd,
     timer: OwnedFd,
+    /// An eventfd, which calls the courier.
+    knocker: OwnedFd,
 }
 
 /// What an event is about.
@@ -58,11 +61,13 @@ impl Watch {
         epoll::add(&traffic, &line, Source::Line.data(), EventFlags::IN)?;
         epoll::add(&alarms, &line, Source::Line.data(), news | EventFlags::OUT)?;
         epoll::add(&alarms, &timer, Source::Timer.data(), news)?;
-        Ok(Self { line, traffic, alarms, timer })
+        let knocker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&alarms, &knocker, Source::Timer.data(), news)?;
+        Ok(Self { line, traffic, alarms, timer, knocker })
     }
 
-    pub fn descriptors(&self) -> [&OwnedFd; 4] {
-        [&self.line, &self.traffic, &self.alarms, &self.timer]
+    pub fn descriptors(&self) -> [&OwnedFd; 5] {
+        [&self.line, &self.traffic, &self.alarms, &self.timer, &self.knocker]
     }
 
     pub fn line(&self) -> &OwnedFd {
@@ -97,6 +102,10 @@ impl Watch {
         let it_value = delay.try_into().expect("it is short");
         let setting = Itimerspec { it_value, it_interval: Timespec::default() };
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+    }
+
+    pub fn raise_alarm(&self) {
+        let _ = rustix::io::write(&self.knocker, &1_u64.to_ne_bytes());
     }
 
     /// Raises one alarm as soon as anything can be read.

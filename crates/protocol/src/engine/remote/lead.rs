@@ -7,7 +7,7 @@ use crate::Geometry;
 
 const MOST_SKIPPED: u8 = 31;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub(super) struct Leads {
     /// How many have been sent since one was dropped.
     streak: usize,
@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn little_is_wasted_however_often_the_receiver_is_late() {
-        let geometry = Geometry::new(2, 2);
+        let geometry = Geometry::new(2);
         for period in 1..100 {
             let (mut leads, mut wasted_bytes) = (Leads::default(), 0);
             for message in 0..1000 {

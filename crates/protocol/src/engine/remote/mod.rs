@@ -1,7 +1,7 @@
 //! Peers on other nodes, whose frames travel over a connection.
 //!
-//! Frames for such a peer are posted in a lane of this rank's own segment, and written from there.
-//! So they are kept, saved and restored as on shared memory, and a pair can change its link at any
+//! Frames for such a peer are posted in a lane of this rank's own, and written from there.
+//! So they are kept and restored like those for a mailbox, and a pair can change its link at any
 //! restore. A new connection needs no handshake: the sender starts again from the last
 //! acknowledgement that it has heard, and the receiver skips the frames that it has had.
 
@@ -9,74 +9,83 @@ mod input;
 mod lead;
 mod output;
 
+pub(super) use self::input::Inbox;
 use self::input::Input;
 use self::output::Output;
-use super::{Engine, Pair};
+use super::Engine;
+use super::long::Fetch;
 use crate::epoch::Sequence;
-use crate::ring::Writer;
 use crate::safeguard::Safeguard;
 use crate::{Epoch, Machine, Peer};
 
-/// A pair's traffic over its connections. None of it outlasts an incarnation.
-#[derive(Clone)]
+/// A warm pair's traffic over its connections. None of it outlasts an incarnation.
+#[derive(Clone, Hash)]
 pub(super) struct Stream {
-    is_connected: bool,
     /// Whether the peer is listed in `Engine::pending`.
     is_pending: bool,
-    /// The epoch in which the peer said that it has no endpoint left.
-    pub closed_in: Option<Epoch>,
     input: Input,
+    /// What was left in the inbox when another peer needed that.
+    leftover: Vec<u8>,
     output: Output,
 }
 
 impl Stream {
-    /// Does not allocate.
-    pub fn restore(&mut self, writer: Option<&Writer>) {
-        (self.is_connected, self.is_pending, self.closed_in) = (false, false, None);
-        self.input = Input::default();
-        self.output.restore(acknowledged(writer));
+    pub fn new(acknowledged: Sequence) -> Self {
+        let (input, output) = (Input::default(), Output::new(acknowledged));
+        Self { is_pending: false, input, leftover: Vec::new(), output }
     }
-}
 
-fn acknowledged(writer: Option<&Writer>) -> Sequence {
-    writer.map_or(Sequence::FIRST, Writer::acknowledged)
-}
+    /// Does not allocate.
+    pub fn restore(&mut self, acknowledged: Sequence) {
+        self.is_pending = false;
+        self.drop_input();
+        self.output.restore(acknowledged);
+    }
 
-impl<C> Pair<C> {
-    fn stream(&mut self) -> &mut Stream {
-        self.stream.get_or_insert_with(|| {
-            Box::new(Stream {
-                is_connected: false,
-                is_pending: false,
-                closed_in: None,
-                input: Input::default(),
-                output: Output::new(acknowledged(self.writer.as_ref())),
-            })
-        })
+    fn drop_input(&mut self) {
+        self.input = Input::default();
+        self.leftover.clear();
+    }
+
+    /// Has an idle pair exchange the acknowledgements that it has put off. Says whether that needs
+    /// a write.
+    pub fn settle(&mut self, sent: Sequence, is_acknowledged: bool) -> bool {
+        let asks = !is_acknowledged && self.output.ask_about(sent);
+        self.output.owes_status |= asks || self.input.has_unacknowledged();
+        self.output.owes_status
+    }
+
+    /// Whether nothing would be lost with it.
+    pub fn is_at_rest(&self) -> bool {
+        !self.is_pending && self.input.is_between_frames()
+    }
+
+    pub fn close(self, machine: &mut impl Machine) {
+        self.output.close(machine);
     }
 }
 
 impl<C: Copy> Engine<C> {
     /// The machine has a new connection to `peer`, in place of any other.
     pub fn connected(&mut self, peer: Peer) {
-        let pair = &mut self.pairs[peer];
-        pair.fetches.iter_mut().for_each(super::long::Fetch::ask_again);
-        let stream = pair.stream();
-        stream.is_connected = true;
-        stream.input = Input::default();
-        stream.output.start_again(Safeguard::GapsAreSentAgain.holds());
+        self.pairs[peer].is_connected = true;
+        let work = self.pairs.work(peer);
+        work.fetches.iter_mut().for_each(Fetch::ask_again);
+        work.stream.drop_input();
+        work.stream.output.start_again(Safeguard::GapsAreSentAgain.holds());
         self.mark_pending(peer);
     }
 
     /// The connection has ended; `by_peer` if the peer is sure to know that.
     pub fn disconnected(&mut self, machine: &mut impl Machine, peer: Peer, by_peer: bool) {
         let pair = &mut self.pairs[peer];
-        let sent = pair.writer.as_ref().map_or(Sequence::FIRST, Writer::sent);
-        let stream = pair.stream();
-        stream.is_connected = false;
-        stream.input = Input::default();
-        let is_through =
-            stream.closed_in.is_some() || self.is_closed && stream.output.heard() == sent;
+        pair.is_connected = false;
+        let (sent, has_closed) = (pair.next_to_send(), pair.closed_in.is_some());
+        let work = self.pairs.work(peer);
+        work.stream.drop_input();
+        let has_said_all = work.stream.output.heard() == sent && work.announced.is_empty();
+        // A peer that has closed still hands over the messages that it has copied aside.
+        let is_through = work.fetches.is_empty() && (has_closed || self.is_closed && has_said_all);
         // A peer that does not know may be waiting for an acknowledgement.
         if !by_peer || !is_through {
             machine.dial(peer);
@@ -85,7 +94,7 @@ impl<C: Copy> Engine<C> {
 
     /// The answer to a call: `peer` closed its last endpoint in `epoch`, and its process has ended.
     pub fn departed(&mut self, peer: Peer, epoch: Epoch) {
-        self.pairs[peer].stream().closed_in = Some(epoch);
+        self.pairs[peer].closed_in = Some(epoch);
     }
 
     /// Whether [`Engine::transmit`] has anything to do. The engine writes to connections only
@@ -103,13 +112,13 @@ impl<C: Copy> Engine<C> {
         let mut moved = false;
         let mut pending = std::mem::take(&mut self.pending);
         pending.retain(|&peer| {
-            let has_more = if self.pairs[peer].stream().is_connected {
+            let has_more = if self.pairs[peer].is_connected {
                 self.write_out(machine, peer, &mut moved)
             } else {
                 machine.dial(peer);
                 false
             };
-            self.pairs[peer].stream().is_pending = has_more;
+            self.pairs.work(peer).stream.is_pending = has_more;
             has_more
         });
         self.pending = pending;
@@ -125,7 +134,7 @@ impl<C: Copy> Engine<C> {
 
     pub fn acknowledge(&mut self) {
         while let Some(peer) = self.owed.pop() {
-            if self.pairs[peer].stream().is_connected {
+            if self.pairs[peer].is_connected {
                 self.mark_pending(peer);
             }
         }
@@ -133,21 +142,21 @@ impl<C: Copy> Engine<C> {
 
     #[inline(never)]
     pub(super) fn mark_pending(&mut self, peer: Peer) {
-        if !std::mem::replace(&mut self.pairs[peer].stream().is_pending, true) {
+        if !std::mem::replace(&mut self.pairs.work(peer).stream.is_pending, true) {
             self.pending.push(peer);
         }
     }
 
     pub(super) fn mark_wanting(&mut self, peer: Peer) {
-        self.pairs[peer].stream().output.has_wants = true;
+        self.pairs.work(peer).stream.output.has_wants = true;
         self.mark_pending(peer);
     }
 
     /// Tells every connected peer whether this rank has closed.
     pub(super) fn spread_status(&mut self) {
-        for peer in 0..self.pairs.len() {
-            if let Some(stream) = self.pairs[peer].stream.as_mut().filter(|it| it.is_connected) {
-                stream.output.owes_status = true;
+        for peer in 0..self.layout.geometry.peers {
+            if self.pairs[peer].is_connected {
+                self.pairs.work(peer).stream.output.owes_status = true;
                 self.mark_pending(peer);
             }
         }

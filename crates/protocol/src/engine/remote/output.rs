@@ -2,17 +2,21 @@
 
 use std::collections::VecDeque;
 
-use super::Stream;
 use super::lead::Leads;
-use crate::engine::{Engine, Pair};
+use crate::engine::Engine;
+use crate::engine::pair::Work;
 use crate::epoch::{Sequence, Stamp};
 use crate::frame::{Frame, TransferId};
-use crate::layout::{Desk, LINE_BYTES};
+use crate::layout::LINE_BYTES;
 use crate::note::Note;
 use crate::safeguard::Safeguard;
-use crate::{Machine, Peer, Region};
+use crate::writer::Writer;
+use crate::{Address, Machine, Peer, Region};
 
-#[derive(Clone)]
+/// The most notes in one batch.
+const NOTES: usize = 16;
+
+#[derive(Clone, Hash)]
 pub(super) struct Output {
     /// What is left of the write that is under way.
     batch: Vec<Region>,
@@ -27,6 +31,11 @@ pub(super) struct Output {
     lead: Option<TransferId>,
     is_leading: bool,
     leads: Leads,
+    /// Where the notes of the batch are put together.
+    notes: Option<Address>,
+    /// The count of frames at which an acknowledgement was last asked for, and if that is to do.
+    asked_about: Option<Sequence>,
+    is_asking: bool,
     pub owes_status: bool,
     /// Whether a long receive may not have asked for its bytes yet.
     pub has_wants: bool,
@@ -43,6 +52,9 @@ impl Output {
             lead: None,
             is_leading: false,
             leads: Leads::default(),
+            notes: None,
+            asked_about: None,
+            is_asking: false,
             owes_status: false,
             has_wants: false,
         }
@@ -53,6 +65,18 @@ impl Output {
         self.start_again(true);
     }
 
+    pub fn close(self, machine: &mut impl Machine) {
+        if let Some(address) = self.notes {
+            machine.free(Region { address, length: NOTES * LINE_BYTES });
+        }
+    }
+
+    /// Has the next status ask for one in return, unless that has been done for these frames.
+    pub fn ask_about(&mut self, sent: Sequence) -> bool {
+        self.is_asking |= self.asked_about.replace(sent) != Some(sent);
+        self.is_asking
+    }
+
     pub fn heard(&self) -> Sequence {
         self.heard.sequence
     }
@@ -60,7 +84,7 @@ impl Output {
     pub fn start_again(&mut self, resends: bool) {
         self.batch.clear();
         self.wanted.clear();
-        (self.lead, self.is_leading) = (None, false);
+        (self.lead, self.is_leading, self.asked_about) = (None, false, None);
         if resends {
             self.batched = self.heard.sequence;
         }
@@ -94,19 +118,18 @@ impl Output {
     }
 }
 
-impl<C> Pair<C> {
+impl<C> Work<C> {
     /// A send may be `Done` while its lead is still being written, to be dropped. Any bytes will do.
-    pub(in crate::engine) fn release_lead(&mut self, id: TransferId, area_bytes: usize) {
-        if let (Some(writer), Some(Stream { output, .. })) =
-            (&self.writer, self.stream.as_deref_mut())
+    pub(in crate::engine) fn release_lead(&mut self, id: TransferId) {
+        let output = &mut self.stream.output;
+        if let Some(lane) = self.writer.as_ref().map(Writer::lane)
             && output.lead == Some(id)
             && Safeguard::LeadsReleaseBuffers.holds()
             && std::mem::take(&mut output.is_leading)
             && let Some(Region { mut length, .. }) = output.batch.pop()
         {
             while length > 0 {
-                let filler =
-                    Region { address: writer.lane().area(), length: length.min(area_bytes) };
+                let filler = Region { address: lane.area(), length: length.min(lane.area_bytes) };
                 output.batch.push(filler);
                 length -= filler.length;
             }
@@ -116,8 +139,7 @@ impl<C> Pair<C> {
     /// Passes the peer's acknowledgement, or the `new` one, to the lane's writer, which applies
     /// rule 2 to it. Frames in the batch must stay as they are, even if the peer has had them.
     pub(super) fn hear(&mut self, machine: &mut impl Machine, new: Option<Stamp>) {
-        let (Some(writer), Some(stream)) = (&self.writer, &mut self.stream) else { return };
-        let output = &mut stream.output;
+        let (Some(writer), output) = (&self.writer, &mut self.stream.output) else { return };
         output.heard = new.unwrap_or(output.heard);
         let mut stamp = output.heard;
         assert!(!writer.sent().is_before(stamp.sequence), "an unsent frame was acknowledged");
@@ -143,12 +165,12 @@ impl<C: Copy> Engine<C> {
         moved: &mut bool,
     ) -> bool {
         loop {
-            let is_new = self.pairs[peer].stream().output.batch.is_empty();
+            let is_new = self.pairs.work(peer).stream.output.batch.is_empty();
             if is_new {
                 self.compose(machine, peer);
             }
-            let pair = &mut self.pairs[peer];
-            let output = &mut pair.stream().output;
+            let work = self.pairs.work(peer);
+            let output = &mut work.stream.output;
             if output.batch.is_empty() {
                 return false;
             }
@@ -160,7 +182,7 @@ impl<C: Copy> Engine<C> {
             }
             // The rest of a long message waits for the next call, so that the rank also reads.
             let (is_over, has_bulk) = (is_new && !output.has_wants, !output.wanted.is_empty());
-            pair.hear(machine, None);
+            work.hear(machine, None);
             if is_over {
                 return has_bulk;
             }
@@ -169,28 +191,25 @@ impl<C: Copy> Engine<C> {
 
     /// Makes a batch of the notes and frames that are due, and the next piece of a long message.
     fn compose(&mut self, machine: &mut impl Machine, peer: Peer) {
-        self.pairs[peer].look_for_receive();
-        let (geometry, desk) = (self.layout.geometry, self.layout.desk(self.segment, peer));
-        let Pair { stream: Some(stream), writer, reader, fetches, announced, .. } =
-            &mut self.pairs[peer]
-        else {
-            return;
-        };
+        let (geometry, consumed) = (&self.layout.geometry, self.pairs[peer].consumed);
+        let work = self.pairs.work(peer);
+        work.look_for_receive();
+        let Work { stream, writer, fetches, announced, .. } = work;
         let (input, output) = (&mut stream.input, &mut stream.output);
-        let mut notes = 0;
+        let mut line = *output.notes.get_or_insert_with(|| machine.allocate(NOTES * LINE_BYTES));
         let mut add_note = |machine: &mut _, output: &mut Output, note: Note| {
-            note.write(machine, desk.note(notes));
-            output.add(desk.note(notes), LINE_BYTES);
-            notes += 1;
+            note.write(machine, line);
+            output.add(line, LINE_BYTES);
+            line += LINE_BYTES;
         };
-        if std::mem::take(&mut output.owes_status) || input.is_worth_acknowledging(&geometry) {
-            let sequence = reader.map_or(Sequence::FIRST, |index| self.readers[index].consumed());
-            let stamp = Stamp { sequence, epoch: self.epochs.current() };
-            add_note(machine, output, Note::Status { stamp, is_closed: self.is_closed });
+        if std::mem::take(&mut output.owes_status) || input.is_worth_acknowledging(geometry) {
+            let stamp = Stamp { sequence: consumed, epoch: self.epochs.current() };
+            let is_asking = std::mem::take(&mut output.is_asking);
+            add_note(machine, output, Note::Status { stamp, is_closed: self.is_closed, is_asking });
             input.mark_acknowledged();
         }
         if output.has_wants {
-            const MOST: usize = Desk::NOTES - 2;
+            const MOST: usize = NOTES - 2;
             let wants = fetches.iter_mut().filter_map(|fetch| fetch.ask()).take(MOST);
             output.has_wants = wants.map(|want| add_note(machine, output, want)).count() == MOST;
         }
@@ -215,10 +234,10 @@ impl<C: Copy> Engine<C> {
                 let rest = Region { address: rest.address + length, length: rest.length - length };
                 output.wanted.push_front((id, rest));
             }
-        } else if let Some(Frame::Announce { id, address, total, .. }) = last_frame
+        } else if let Some(Frame::Announce { id, address, total, lacks_credit: false, .. }) = last_frame
             // Earlier messages that are under way keep the connection busy by themselves.
-            && announced.front().is_some_and(|oldest| oldest.id == id)
-            && let length @ 1.. = output.leads.next(&geometry, total)
+            && announced.keys().next() == Some(&id)
+            && let length @ 1.. = output.leads.next(geometry, total)
         {
             add_note(machine, output, Note::Lead { id, length });
             output.batch.push(Region { address, length });
