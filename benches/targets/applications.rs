@@ -8,7 +8,7 @@ use crate::{Options, source};
 const WITHIN_ONE_PERCENT: Target = Target::RatioAtMost(1.01);
 
 /// The number that follows `label` at the start of a line.
-fn number_after(label: &str, text: &str) -> f64 {
+pub fn number_after(label: &str, text: &str) -> f64 {
     let word = text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
     word.and_then(|word| word.parse().ok()).unwrap_or_else(|| panic!("no {label:?} in:\n{text}"))
 }

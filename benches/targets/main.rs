@@ -10,9 +10,12 @@ mod harness;
 mod hosts;
 mod kills;
 mod launching;
+mod messages;
+mod nas;
 mod nodes;
-mod pingpong;
+mod osu;
 mod samples;
+mod sides;
 mod table;
 mod tcp;
 
@@ -20,12 +23,21 @@ use std::path::{Path, PathBuf};
 
 use clap::{Parser, ValueEnum};
 use harness::{Flavor, Mpi};
+use messages::Pattern;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
-    /// Latency and bandwidth between two ranks
-    Pingpong,
-    /// The same and the message rate over TCP, beside Open MPI's own
+    /// Point-to-point and collective patterns from 0 B to 16 MiB, beside the fastest other transport
+    Messages,
+    /// The same at 64 and 256 MiB
+    Huge,
+    /// A few sizes and rounds of `messages`, for tuning
+    Quick,
+    /// The OSU micro-benchmarks; needs --osu
+    Osu,
+    /// NAS kernels with four ranks a core; needs --npb
+    Nas,
+    /// Latency, bandwidth and message rate over TCP, beside Open MPI's own
     Tcp,
     /// LAMMPS between checkpoints
     Lammps,
@@ -53,7 +65,7 @@ enum Benchmark {
     Outages,
 }
 
-/// Example: cargo bench --bench targets -- pingpong --mpi mpich5
+/// Example: cargo bench --bench targets -- quick --mpi mpich5
 #[derive(Parser)]
 struct Options {
     /// What to measure; by default, everything
@@ -64,6 +76,27 @@ struct Options {
     /// Use only this MPI
     #[arg(long, value_parser = Flavor::CAMPAIGNED.map(Flavor::name))]
     mpi: Option<String>,
+    /// Only these patterns in `messages`, `huge`, `quick` and `osu`
+    #[arg(long, value_delimiter = ',')]
+    patterns: Vec<Pattern>,
+    /// Other sizes for `messages`, such as 8,64K,1M
+    #[arg(long, value_delimiter = ',', value_parser = messages::parse_size)]
+    sizes: Vec<usize>,
+    /// The ranks in `messages`; with more than 2, only collectives are timed
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..))]
+    ranks: u32,
+    /// Times Belay with these variables too; BELAY=PATH stands for another build
+    #[arg(long, value_name = "NAME=VALUE ...")]
+    variant: Vec<String>,
+    /// The directory of the OSU programs, as in DIR/mpich5/osu_latency
+    #[arg(long, value_name = "DIR")]
+    osu: Option<PathBuf>,
+    /// The directory of the NAS programs, as in DIR/mpich5/cg.A.x
+    #[arg(long, value_name = "DIR")]
+    npb: Option<PathBuf>,
+    /// The NAS kernels, each with its class
+    #[arg(long, value_delimiter = ',', default_value = "cg.A,ft.A,is.A,lu.W")]
+    kernels: Vec<String>,
     /// The directory of DMTCP's programs
     #[arg(long, value_name = "DIR")]
     dmtcp: Option<PathBuf>,
@@ -86,6 +119,10 @@ impl Options {
         self.rounds.unwrap_or(default)
     }
 
+    fn patterns_or<'a>(&'a self, default: &'a [Pattern]) -> &'a [Pattern] {
+        if self.patterns.is_empty() { default } else { &self.patterns }
+    }
+
     fn mpis(&self) -> impl Iterator<Item = Mpi> {
         self.mpis_or(&Flavor::SUPPORTED)
     }
@@ -103,6 +140,15 @@ fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/programs").join(name)
 }
 
+/// The full path of a suite's programs, if `flag` gave one.
+fn suite(directory: &Option<PathBuf>, flag: &str) -> Option<PathBuf> {
+    let found = directory.as_ref().and_then(|directory| directory.canonicalize().ok());
+    if found.is_none() {
+        eprintln!("skipped: {flag} names no directory");
+    }
+    found
+}
+
 fn main() {
     let options = Options::parse();
     // `cargo test --all-targets` runs this too, without the flag and unoptimised.
@@ -115,7 +161,11 @@ fn main() {
     };
     for benchmark in chosen {
         match benchmark {
-            Benchmark::Pingpong => pingpong::run(&options),
+            Benchmark::Messages => messages::all_sizes(&options),
+            Benchmark::Huge => messages::huge(&options),
+            Benchmark::Quick => messages::quick(&options),
+            Benchmark::Osu => osu::run(&options),
+            Benchmark::Nas => nas::run(&options),
             Benchmark::Tcp => tcp::run(&options),
             Benchmark::Lammps => applications::lammps(&options),
             Benchmark::Hpcc => applications::hpcc(&options),

@@ -25,6 +25,15 @@ impl Samples {
         values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
     }
 
+    /// The median alone.
+    pub fn brief(&self) -> String {
+        format!("{:.*}", self.digits(), self.median())
+    }
+
+    fn digits(&self) -> usize {
+        [100.0, 10.0, 1.0].iter().filter(|&&bound| self.median().abs() < bound).count()
+    }
+
     /// The ratio in each round. The two sides of a round ran back to back, so drift cancels.
     pub fn over(&self, other: &Self) -> Self {
         self.0.iter().zip(&other.0).map(|(own, other)| own / other).collect()
@@ -61,8 +70,7 @@ impl fmt::Display for Samples {
         let (Some(least), Some(greatest)) = (values.first(), values.last()) else {
             return out.write_str("not measured");
         };
-        let median = self.median();
-        let digits = [100.0, 10.0, 1.0].iter().filter(|&&bound| median.abs() < bound).count();
+        let (median, digits) = (self.median(), self.digits());
         write!(out, "{median:.digits$} ({least:.digits$} to {greatest:.digits$})")
     }
 }

@@ -1,5 +1,8 @@
 //! Prints results as Markdown tables, with each target and whether it was met.
 
+use std::borrow::Borrow;
+use std::fmt;
+
 use crate::samples::Samples;
 
 #[derive(Clone, Copy)]
@@ -13,13 +16,35 @@ pub enum Target {
     Under(f64),
 }
 
+impl Target {
+    pub fn verdict(self, belay: &Samples, peer: &Samples) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::RatioAtMost(limit) => verdict(&belay.over(peer), limit),
+            Self::SpeedupAtLeast(factor) => verdict(&belay.over(peer), factor.recip()),
+            Self::Under(limit) => verdict(belay, limit),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => Ok(()),
+            Self::RatioAtMost(limit) => write!(out, "ratio at most {limit}"),
+            Self::SpeedupAtLeast(factor) => write!(out, "ratio at most 1/{factor}"),
+            Self::Under(limit) => write!(out, "under {limit}"),
+        }
+    }
+}
+
 pub fn heading(title: &str, columns: &[&str]) {
     println!("\n### {title}\n");
     row(columns);
     println!("|{}", "---|".repeat(columns.len()));
 }
 
-pub fn row(cells: &[&str]) {
+pub fn row(cells: &[impl Borrow<str>]) {
     println!("| {} |", cells.join(" | "));
 }
 
@@ -35,14 +60,7 @@ pub fn compare(label: &str, belay: &Samples, peer: &Samples, target: Target) {
         None if ratios.is_empty() => String::new(),
         None => format!("{:.3}", ratios.median()),
     };
-    let (goal, result) = match target {
-        Target::None => (String::new(), ""),
-        Target::RatioAtMost(limit) => (format!("ratio at most {limit}"), verdict(&ratios, limit)),
-        Target::SpeedupAtLeast(factor) => {
-            (format!("ratio at most 1/{factor}"), verdict(&ratios, factor.recip()))
-        }
-        Target::Under(limit) => (format!("under {limit}"), verdict(belay, limit)),
-    };
+    let (goal, result) = (target.to_string(), target.verdict(belay, peer));
     row(&[label, &belay.to_string(), &peer.to_string(), &ratio, &goal, result]);
 }
 
