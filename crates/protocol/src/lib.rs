@@ -6,6 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod checks;
 mod counters;
 mod credit;
 mod engine;
