@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use crate::harness::{Flavor, Launch, Mpi, Site};
+use crate::harness::{Flavor, Launch, Mpi, Outcome, Site};
 
 pub const DELIVERED: &str = "all delivered\n";
 
@@ -47,28 +47,21 @@ fn long_messages_survive_kills_without_direct_copies() {
     survives_kills(Site::new().run(program).ranks(2).env("FI_BELAY_DIRECT_COPY", "no"));
 }
 
-#[test]
-fn windows_survive_kills_on_open_mpi_4() {
-    let program = need!(Flavor::OpenMpi4).compile("messages.c");
-    survives_kills(Site::new().run(program).ranks(2).env("WINDOWS", "1"));
-}
-
-#[test]
-fn windows_survive_kills_on_mpich() {
-    let program = need!(Flavor::Mpich5).compile("messages.c");
-    survives_kills(Site::new().run(program).ranks(2).env("WINDOWS", "1"));
-}
-
 on_each_mpi!(all_kinds_arrive_under_mpirun);
 fn all_kinds_arrive_under_mpirun(mpi: &Mpi) {
+    under_mpirun(mpi, "messages.c").success().prints(DELIVERED);
+}
+
+/// Runs three ranks on the provider alone, where Open MPI 4 has no windows for threads.
+pub fn under_mpirun(mpi: &Mpi, source: &str) -> Outcome {
     let site = Site::new();
     let exports = site.output(site.belay().arg("env")).success().stdout;
     let mpirun = mpi.mpirun(3);
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{exports}\nexec \"$@\""), "sh"]);
-    shell.arg(mpirun.get_program()).args(mpirun.get_args()).arg(mpi.compile("messages.c"));
+    shell.arg(mpirun.get_program()).args(mpirun.get_args()).arg(mpi.compile(source));
     shell.envs(mpirun.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    site.output(&mut shell).success().prints(DELIVERED);
+    site.output(shell.env("SINGLE", "1"))
 }
 
 on_each_mpi!(waiting_rank_sleeps_on_a_shared_core);

@@ -94,16 +94,9 @@ fn c_behind_a_script(mpi: &Mpi) {
 on_each_mpi!(communicators_files_and_windows);
 fn communicators_files_and_windows(mpi: &Mpi) {
     let site = Site::new();
-    let windows = (mpi.flavor != Flavor::OpenMpi5).then_some("windows");
-    let launch = site.run(mpi.compile("mpis/features.c")).ranks(3).args(windows);
+    let launch = site.run(mpi.compile("mpis/features.c")).ranks(3);
     restored(launch).success().prints("intact\n");
     assert_eq!([site.read("early.txt"), site.read("late.txt")], ["abcABC", "012"]);
-}
-
-#[test]
-fn open_mpi_5_explains_its_lack_of_windows() {
-    let program = need!(Flavor::OpenMpi5).compile("mpis/features.c");
-    open_site().run(program).args(["windows"]).finish().failure().says("needs RMA for windows");
 }
 
 on_each_mpi!(abort_after_a_restore);

@@ -1,6 +1,4 @@
 // Sends messages in every way that MPI has, and checks every byte.
-// With WINDOWS in the environment it tries one-sided calls instead of threads.
-// usage: messages [GATES]. After one round it repeats until each gate in turn has been opened.
 #include "testing.h"
 
 #include <pthread.h>
@@ -204,39 +202,15 @@ static void threads(void) {
         pthread_join(threads[index], NULL);
 }
 
-static void windows(void) {
-    MPI_Win window;
-    int *memory, one = 1, before, half = LARGEST / 16 * 4;
-    MPI_Win_allocate(2 * half, 1, MPI_INFO_NULL, WORLD, &memory, &window);
-    memset(memory, 0, 2 * half);
-    fill(outgoing, half, rank);
-    MPI_Win_fence(0, window);
-    MPI_Put(outgoing, half, MPI_BYTE, next, half, half, MPI_BYTE, window);
-    MPI_Win_fence(0, window);
-    MPI_Get(incoming, half, MPI_BYTE, next, half, half, MPI_BYTE, window);
-    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
-    CHECK(holds((unsigned char *)memory + half, half, previous) && holds(incoming, half, rank));
-    MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
-    MPI_Fetch_and_op(&one, &before, MPI_INT, 0, 0, MPI_SUM, window);
-    MPI_Win_unlock(0, window);
-    MPI_Allreduce(MPI_IN_PLACE, &before, 1, MPI_INT, MPI_SUM, WORLD);
-    CHECK(before == ranks * (ranks - 1) / 2);
-    MPI_Win_free(&window);
-}
-
 int main(int count, char **arguments) {
     int gates = count > 1 ? atoi(arguments[1]) : 0;
-    // Open MPI 4 has windows over messages only without threads, and Open MPI 5 not at all.
-    int uses_windows = getenv("WINDOWS") != NULL;
-    start_threaded(uses_windows ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
+    start_threaded(MPI_THREAD_MULTIPLE);
     next = (rank + 1) % ranks;
     previous = (rank + ranks - 1) % ranks;
     outgoing = malloc(LARGEST + 64);
     incoming = malloc(LARGEST + 64);
-    void (*steps[])(void) = {ping_pong,    flood,
-                             probes,       truncation,
-                             collectives,  scattered_buffers,
-                             cancellation, uses_windows ? windows : threads};
+    void (*steps[])(void) = {ping_pong,         flood,        probes, truncation, collectives,
+                             scattered_buffers, cancellation, threads};
     for (int passed = 0, announced = -1; round_number == 0 || passed < gates; round_number++) {
         char name[16];
         snprintf(name, sizeof name, "%d", passed);

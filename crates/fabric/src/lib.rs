@@ -11,6 +11,7 @@ mod lock;
 mod node;
 mod objects;
 mod processor;
+mod rma;
 mod settings;
 mod sys;
 mod tables;

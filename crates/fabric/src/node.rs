@@ -8,6 +8,7 @@ use belay_protocol::{Class, Engine, Epoch, Tally};
 use crate::idle::Idleness;
 use crate::link::Link;
 use crate::lock::Lock;
+use crate::rma::Rma;
 use crate::tables::Operation;
 use crate::traffic::Pace;
 use crate::{Snapshot, Wiring, complain, courier, settings};
@@ -17,6 +18,7 @@ pub struct Node {
     pub link: Link,
     pub idleness: Idleness,
     pub pace: Pace,
+    pub rma: Rma,
     snapshot: Option<Snapshot>,
 }
 
@@ -87,7 +89,7 @@ impl Node {
     fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
         let engine = Engine::new(&link, link.me(), link.geometry());
         let pace = Pace::new(link.geometry().peers);
-        Self { engine, link, idleness: Idleness::default(), pace, snapshot }
+        Self { engine, link, idleness: Idleness::default(), pace, rma: Rma::default(), snapshot }
     }
 
     /// Says whether anything moved.
@@ -97,6 +99,7 @@ impl Node {
         if self.link.sockets.watch().is_some() {
             moved |= self.serve_sockets(moved);
         }
+        moved |= self.serve_rma();
         if moved {
             self.note_activity();
         } else {

@@ -24,6 +24,12 @@ pub fn shows_counters() -> bool {
     std::env::var_os("FI_BELAY_COUNTERS").is_some_and(|value| is_on(&value))
 }
 
+/// MPICH makes `FI_DELIVERY_COMPLETE` its endpoints' default for the sake of RMA, which always has
+/// that level. Its sends would each wait for their receive.
+pub fn confirms_sends_by_default() -> bool {
+    is_on(&std::env::var_os("FI_BELAY_CONFIRM_SENDS").unwrap_or_default())
+}
+
 /// The agent reads this one, from the job's environment, since it must open its switchboard.
 pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
     let setting = environment.iter().rfind(|(name, _)| name == "FI_BELAY_SHARED_MEMORY");
@@ -34,6 +40,7 @@ pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
 /// into processes that have none.
 pub fn declare(provider: *const fi_provider) {
     let settings = [
+        (c"confirm_sends", c"Apply a default of FI_DELIVERY_COMPLETE to messages (default: yes)"),
         (c"direct_copy", c"Copy long messages straight between processes (default: yes)"),
         (c"counters", c"At the end, print the messages and copies of each class (default: no)"),
         (c"shared_memory", c"Under `belay run`, use it within a node, not TCP (default: yes)"),

@@ -1,9 +1,10 @@
 //! What stands behind libfabric's handles, and the way from the engine's completions to the queues.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use belay_protocol::{Completion, Envelope, Outcome, Port, Region};
 
+use crate::rma::{Errands, SERVICE_ENDPOINTS};
 use crate::sys::{Error, Result, fi_addr_t, flag};
 
 /// Handles hold indices into these. Only endpoint numbers are used again.
@@ -12,7 +13,11 @@ pub struct Tables {
     pub endpoints: Vec<Endpoint>,
     pub address_vectors: Vec<Vec<Option<Port>>>,
     pub queues: Vec<VecDeque<Entry>>,
+    pub signalled_queues: BTreeSet<usize>,
     pub counters: Vec<Counter>,
+    /// Each event is a kind and some bytes.
+    pub event_queues: Vec<VecDeque<(u32, Vec<u8>)>>,
+    pub errands: Errands,
     bounces: BTreeMap<u32, Bounce>,
     last_bounce: u32,
 }
@@ -22,10 +27,26 @@ pub struct Endpoint {
     pub is_open: bool,
     pub is_enabled: bool,
     pub is_directed: bool,
+    pub has_rma: bool,
+    pub domain: usize,
     pub address_vector: Option<usize>,
     pub sending: Direction,
     pub receiving: Direction,
     pub min_multi_receive_bytes: usize,
+    pub local_accesses: AccessCounters,
+    pub remote_accesses: AccessCounters,
+}
+
+#[derive(Default)]
+pub struct AccessCounters {
+    pub reads: Option<usize>,
+    pub writes: Option<usize>,
+}
+
+impl AccessCounters {
+    pub fn of(&self, is_read: bool) -> Option<usize> {
+        if is_read { self.reads } else { self.writes }
+    }
 }
 
 #[derive(Default)]
@@ -109,7 +130,11 @@ impl Tables {
     }
 
     #[inline(always)]
-    pub fn complete(&mut self, Completion { context: operation, outcome }: Completion<Operation>) {
+    pub fn complete(&mut self, completion: Completion<Operation>) {
+        let Completion { context: operation, outcome } = completion;
+        if operation.endpoint < SERVICE_ENDPOINTS {
+            return self.add_errand(completion);
+        }
         let release = operation.flags & flag::MULTI_RECV;
         let entry = match outcome {
             Outcome::Sent => Entry::default(),
@@ -130,23 +155,32 @@ impl Tables {
         self.report(operation, entry);
     }
 
+    #[cold]
+    fn add_errand(&mut self, completion: Completion<Operation>) {
+        self.errands.push_back(completion);
+    }
+
     #[inline(always)]
     pub fn report(&mut self, operation: Operation, mut entry: Entry) {
         let endpoint = &self.endpoints[usize::from(operation.endpoint)];
         let is_send = operation.flags & flag::SEND != 0;
         let direction = if is_send { &endpoint.sending } else { &endpoint.receiving };
-        if let Some(counter) = direction.counter {
-            let counter = &mut self.counters[counter];
-            *(if entry.error.is_some() { &mut counter.errors } else { &mut counter.successes }) +=
-                1;
-        }
         let is_wanted = !direction.is_selective
             || operation.flags & flag::COMPLETION != 0
             || entry.flags & flag::MULTI_RECV != 0
             || entry.error.is_some();
-        if let Some(queue) = direction.queue.filter(|_| is_wanted) {
-            entry.context = operation.context;
-            entry.flags |= operation.flags & (flag::SEND | flag::RECV | flag::MSG | flag::TAGGED);
+        entry.context = operation.context;
+        entry.flags |= operation.flags & (flag::SEND | flag::RECV | flag::MSG | flag::TAGGED);
+        self.record(direction.counter, direction.queue.filter(|_| is_wanted), entry);
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, counter: Option<usize>, queue: Option<usize>, entry: Entry) {
+        if let Some(counter) = counter {
+            let Counter { successes, errors } = &mut self.counters[counter];
+            *(if entry.error.is_some() { errors } else { successes }) += 1;
+        }
+        if let Some(queue) = queue {
             self.queues[queue].push_back(entry);
         }
     }

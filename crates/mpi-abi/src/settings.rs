@@ -32,6 +32,9 @@ pub const QUICK_HWLOC: [(&str, &str); 2] =
 pub const AT_LOAD: [(&str, &str); 2] =
     [("UCX_MEM_EVENTS", "no"), ("UCX_MEM_MMAP_HOOK_MODE", "none")];
 
+/// Open MPI 4's `pt2pt` refuses to make a window under `MPI_THREAD_MULTIPLE`.
+pub const THREADED_OPEN_MPI_4: (&str, &str) = ("OMPI_MCA_osc", "^ucx,pt2pt");
+
 type Group = (Purpose, &'static [Family], &'static [(&'static str, &'static str)]);
 
 const TABLE: &[Group] = &[
@@ -43,19 +46,33 @@ const TABLE: &[Group] = &[
             ("OMPI_MCA_pml", "cm"),
             ("OMPI_MCA_mtl", "ofi"),
             ("OMPI_MCA_opal_common_ofi_provider_include", "belay"),
-            ("OMPI_MCA_btl", "self"),
+            // Only for windows: Open MPI first polls it when one is made.
+            ("OMPI_MCA_btl", "self,ofi"),
             // Debian's configuration excludes `pt2pt`, which makes windows out of messages.
-            ("OMPI_MCA_osc", "^ucx,rdma"),
+            ("OMPI_MCA_osc", "^ucx"),
+            // Below `sm`, which serves the windows that it can more quickly.
+            ("OMPI_MCA_osc_rdma_priority", "50"),
         ],
     ),
-    (Purpose::Provider, &[OpenMpi4], &[("OMPI_MCA_mtl_ofi_provider_include", "belay")]),
+    (
+        Purpose::Provider,
+        &[OpenMpi4],
+        &[
+            ("OMPI_MCA_mtl_ofi_provider_include", "belay"),
+            // This puts `pt2pt` before `rdma`, which takes four round trips for an accumulation.
+            ("OMPI_MCA_osc_rdma_mtls", "ofi"),
+            ("OMPI_MCA_osc_rdma_btls", "ofi"),
+            // It would ask the BTL for operators that the BTL lacks, such as `MPI_MAX`, and abort.
+            ("OMPI_MCA_osc_rdma_network_max_amo", "0"),
+        ],
+    ),
+    (Purpose::Provider, &[Mpich, IntelMpi], &[("FI_BELAY_CONFIRM_SENDS", "no")]),
     (
         Purpose::Provider,
         &[Mpich],
         &[
             ("MPIR_CVAR_CH4_NETMOD", "ofi"),
             ("MPIR_CVAR_NOLOCAL", "1"),
-            ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
             ("MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS", "0"),
         ],
     ),
@@ -65,7 +82,6 @@ const TABLE: &[Group] = &[
         &[
             ("I_MPI_FABRICS", "ofi"),
             ("I_MPI_OFI_PROVIDER", "belay"),
-            ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
             ("MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS", "0"),
         ],
     ),

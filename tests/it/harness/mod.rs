@@ -30,7 +30,7 @@ pub use cluster::{Cluster, LOCAL_DISK};
 pub use job::{Job, RankStatus, Status};
 pub use lammps::Melt;
 pub use launch::Launch;
-pub use mpi::{Flavor, Mpi, program_source};
+pub use mpi::{Flavor, Mpi, conda_environments, program_source};
 pub use outcome::Outcome;
 pub use process::Process;
 pub use site::Site;

@@ -209,7 +209,7 @@ fn user_cache() -> PathBuf {
     env::home_dir().expect("there is a home directory").join(".cache")
 }
 
-pub(super) fn conda_environments() -> PathBuf {
+pub fn conda_environments() -> PathBuf {
     env::var_os("BELAY_TEST_MPIS").map_or_else(|| user_cache().join("belay-test-mpis"), Into::into)
 }
 

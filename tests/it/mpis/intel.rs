@@ -50,8 +50,10 @@ fn own_libfabric_is_used_with_or_without_its_variables() {
 
 #[test]
 fn messages_and_windows_survive_kills() {
-    let program = need!(Flavor::Intel).compile("messages.c");
-    survives_kills(Site::new().run(program).ranks(2).env("WINDOWS", "1"));
+    let intel = need!(Flavor::Intel);
+    for source in ["messages.c", "one_sided.c"] {
+        survives_kills(Site::new().run(intel.compile(source)).ranks(2));
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-// features [windows]: uses the parts of MPI that lean on a launcher, before and after the gate
+// features: uses the parts of MPI that lean on a launcher, before and after the gate
 // "restore". What was made before the gate is used again after it.
 #include "testing.h"
 
@@ -71,9 +71,8 @@ static int send_last_word(MPI_Comm self, int key, void *value, void *state) {
     return MPI_Ssend(&rank, 1, MPI_INT, 1, 9, MPI_COMM_WORLD);
 }
 
-int main(int argc, char **argv) {
-    (void)argv;
-    int provided, key, total = 0, windows = argc > 1;
+int main(void) {
+    int provided, key, total = 0;
     MPI_T_init_thread(MPI_THREAD_SINGLE, &provided);
     start();
     MPI_Comm early;
@@ -82,10 +81,8 @@ int main(int argc, char **argv) {
     communicators();
     MPI_File file = open_file("early.txt");
     append(file, 'a');
-    if (windows) {
-        MPI_Win_create(&total, sizeof total, sizeof total, MPI_INFO_NULL, early, &window);
-        add_through(window, &total, 1);
-    }
+    MPI_Win_create(&total, sizeof total, sizeof total, MPI_INFO_NULL, early, &window);
+    add_through(window, &total, 1);
     double before = MPI_Wtime();
 
     gate("restore");
@@ -98,13 +95,11 @@ int main(int argc, char **argv) {
     file = open_file("late.txt");
     append(file, '0');
     MPI_File_close(&file);
-    if (windows) {
-        add_through(window, &total, 2);
-        MPI_Win_free(&window);
-        MPI_Win_create(&total, sizeof total, sizeof total, MPI_INFO_NULL, early, &window);
-        add_through(window, &total, 3);
-        MPI_Win_free(&window);
-    }
+    add_through(window, &total, 2);
+    MPI_Win_free(&window);
+    MPI_Win_create(&total, sizeof total, sizeof total, MPI_INFO_NULL, early, &window);
+    add_through(window, &total, 3);
+    MPI_Win_free(&window);
     check_and_free(early, ranks);
     if (rank == 0) {
         MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_last_word, &key, NULL);

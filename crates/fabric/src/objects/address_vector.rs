@@ -52,6 +52,9 @@ unsafe extern "C" fn insert(
     _flags: u64,
     _context: *mut c_void,
 ) -> c_int {
+    if names.is_null() && count > 0 {
+        return status(Err(Error::INVALID));
+    }
     let mut inserted = 0;
     for index in 0..count {
         // SAFETY: the vector is ours, and there are `count` names.

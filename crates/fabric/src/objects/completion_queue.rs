@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::{closed_by, free, hand_out, header, own, table, unsupported, wait};
+use super::{closed_by, free, hand_out, has_no_wait_object, header, own, table, wait};
 use crate::sys::*;
 use crate::tables::Entry;
 use crate::{idle, node};
@@ -21,9 +21,9 @@ static OPERATIONS: fi_ops_cq = fi_ops_cq {
     readerr: Some(read_error),
     sread: Some(read_waiting),
     strerror: Some(describe),
-    readfrom: unsupported(),
-    sreadfrom: unsupported(),
-    signal: unsupported(),
+    readfrom: Some(read_with_sources),
+    sreadfrom: Some(read_waiting_with_sources),
+    signal: Some(signal),
 };
 
 pub unsafe extern "C" fn open(
@@ -37,9 +37,7 @@ pub unsafe extern "C" fn open(
     if attributes.format == FI_CQ_FORMAT_UNSPEC {
         attributes.format = FI_CQ_FORMAT_CONTEXT;
     }
-    let has_no_wait_object =
-        matches!(attributes.wait_obj, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD);
-    if attributes.format > FI_CQ_FORMAT_TAGGED || !has_no_wait_object {
+    if attributes.format > FI_CQ_FORMAT_TAGGED || !has_no_wait_object(attributes.wait_obj) {
         return status(Err(Error::UNSUPPORTED));
     }
     let index = node::with(|node| {
@@ -135,13 +133,60 @@ unsafe extern "C" fn read_waiting(
     // SAFETY: the queue is ours, and the rest is passed on.
     unsafe {
         let Queue { index, .. } = own(queue);
-        wait(timeout_ms, |node| !node.link.tables.queues[index].is_empty());
+        wait(timeout_ms, |node| {
+            let tables = &mut node.link.tables;
+            !tables.queues[index].is_empty() || tables.signalled_queues.remove(&index)
+        });
         read(queue, buffer, count)
     }
 }
 
-unsafe extern "C" fn describe(
-    _queue: *mut fid_cq,
+unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
+    // SAFETY: the queue is ours.
+    let Queue { index, .. } = unsafe { own(queue) };
+    node::with(|node| {
+        node.link.tables.signalled_queues.insert(index);
+        node.note_activity();
+    });
+    0
+}
+
+unsafe extern "C" fn read_with_sources(
+    queue: *mut fid_cq,
+    buffer: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: all is passed on.
+    unsafe { without_sources(read(queue, buffer, count), sources) }
+}
+
+unsafe extern "C" fn read_waiting_with_sources(
+    queue: *mut fid_cq,
+    buffer: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    condition: *const c_void,
+    timeout_ms: c_int,
+) -> isize {
+    // SAFETY: all is passed on.
+    unsafe { without_sources(read_waiting(queue, buffer, count, condition, timeout_ms), sources) }
+}
+
+/// What an endpoint without `FI_SOURCE` says.
+///
+/// # Safety
+/// `sources` is null, or has room for as many as were `taken`.
+unsafe fn without_sources(taken: isize, sources: *mut fi_addr_t) -> isize {
+    for index in (0..taken).filter(|_| !sources.is_null()) {
+        // SAFETY: the caller's promise.
+        unsafe { sources.offset(index).write(NO_ADDRESS) };
+    }
+    taken
+}
+
+pub unsafe extern "C" fn describe<Queue>(
+    _queue: *mut Queue,
     number: c_int,
     _details: *const c_void,
     buffer: *mut c_char,
@@ -151,6 +196,10 @@ unsafe extern "C" fn describe(
         Error::TRUNCATED => c"the message is longer than the receive buffer",
         Error::CANCELLED => c"the receive was cancelled",
         Error::NO_MESSAGE => c"no message matches",
+        Error::UNKNOWN_KEY => c"the target has no memory region with this key",
+        Error::OUT_OF_BOUNDS => c"the access reaches outside the target's memory region",
+        Error::DENIED => c"the target's memory region does not allow this access",
+        Error::UNREACHABLE => c"the target's endpoint is closed, or has neither RMA nor atomics",
         _ => c"unknown error",
     };
     if !buffer.is_null() {

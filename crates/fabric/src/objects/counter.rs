@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::{closed_by, free, hand_out, header, own, table, wait};
+use super::{closed_by, free, hand_out, has_no_wait_object, header, own, table, wait};
 use crate::node::{self, Node};
 use crate::sys::*;
 use crate::tables::Counter;
@@ -28,9 +28,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the attributes are valid.
     let fi_cntr_attr { events, wait_obj, .. } = unsafe { *attributes };
-    if events != FI_CNTR_EVENTS_COMP
-        || !matches!(wait_obj, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD)
-    {
+    if events != FI_CNTR_EVENTS_COMP || !has_no_wait_object(wait_obj) {
         return status(Err(Error::UNSUPPORTED));
     }
     let index = node::with(|node| {

@@ -6,9 +6,14 @@ use belay_protocol::Port;
 
 use super::address_vector::write_name;
 use super::completion_queue::Queue;
+use super::domain::Domain;
 use super::info::MOST_ENDPOINTS;
-use super::{closed_by, free, hand_out, header, messages, own, table, unsupported, wait};
+use super::{
+    closed_by, free, hand_out, header, messages, one_sided, own, table, unsupported, wait,
+};
 use crate::node::{self, Node};
+use crate::rma::SERVICE_ENDPOINTS;
+use crate::settings;
 use crate::sys::*;
 use crate::tables::{Direction, Endpoint};
 
@@ -43,40 +48,41 @@ static CONNECTIONS: fi_ops_cm = fi_ops_cm {
     join: unsupported(),
 };
 
-/// Serves as the table of RMA, of atomics and of collectives: it is longer than any of them.
+/// Serves as the table of collectives, which it is longer than.
 #[repr(C)]
 struct Refusals {
     size: usize,
     slots: [Option<extern "C" fn() -> isize>; 16],
 }
 
-const _: () = assert!(
-    size_of::<Refusals>() >= size_of::<fi_ops_rma>()
-        && size_of::<Refusals>() >= size_of::<fi_ops_atomic>()
-        && size_of::<Refusals>() >= size_of::<fi_ops_collective>()
-);
+const _: () = assert!(size_of::<Refusals>() >= size_of::<fi_ops_collective>());
 
 static REFUSALS: Refusals = Refusals { size: size_of::<Refusals>(), slots: [unsupported(); 16] };
 
 pub unsafe extern "C" fn open(
-    _domain: *mut fid_domain,
+    domain: *mut fid_domain,
     info: *mut fi_info,
     place: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
     let direction =
         |flags: Option<u64>| Direction { flags: flags.unwrap_or(0), ..Default::default() };
-    // SAFETY: `info` is valid, and its attributes are null or valid.
-    let endpoint = unsafe {
+    // SAFETY: the domain is ours, `info` is valid, and its attributes are null or valid.
+    let mut endpoint = unsafe {
         Endpoint {
             is_open: true,
             is_directed: (*info).caps & flag::DIRECTED_RECV != 0,
+            has_rma: (*info).caps & (flag::RMA | flag::ATOMIC) != 0,
+            domain: own::<_, Domain>(domain).number,
             sending: direction((*info).tx_attr.as_ref().map(|attributes| attributes.op_flags)),
             receiving: direction((*info).rx_attr.as_ref().map(|attributes| attributes.op_flags)),
             min_multi_receive_bytes: DEFAULT_MIN_MULTI_RECEIVE_BYTES,
             ..Endpoint::default()
         }
     };
+    if !settings::confirms_sends_by_default() {
+        endpoint.sending.flags &= !flag::DELIVERY_COMPLETE;
+    }
     let Some(number) = node::with(|node| add(node, endpoint)) else {
         return status(Err(Error::BUSY));
     };
@@ -86,8 +92,8 @@ pub unsafe extern "C" fn open(
         cm: table(&CONNECTIONS),
         msg: table(&messages::UNTAGGED),
         tagged: table(&messages::TAGGED),
-        rma: table(&REFUSALS).cast(),
-        atomic: table(&REFUSALS).cast(),
+        rma: table(&one_sided::RMA),
+        atomic: table(&one_sided::ATOMICS),
         collective: table(&REFUSALS).cast(),
     };
     // SAFETY: `place` is for the result.
@@ -96,12 +102,15 @@ pub unsafe extern "C" fn open(
 
 /// Prefers a new number, which no late message for a closed endpoint can carry.
 fn add(node: &mut Node, endpoint: Endpoint) -> Option<u8> {
-    let endpoints = &mut node.link.tables.endpoints;
-    let index = if endpoints.len() < MOST_ENDPOINTS {
-        endpoints.push(Endpoint::default());
+    if endpoint.has_rma {
+        node.start_rma();
+    }
+    let (endpoints, first) = (&mut node.link.tables.endpoints, usize::from(SERVICE_ENDPOINTS));
+    let index = if endpoints.len() < first + MOST_ENDPOINTS {
+        endpoints.resize_with(endpoints.len().max(first) + 1, Endpoint::default);
         endpoints.len() - 1
     } else {
-        endpoints.iter().position(|endpoint| !endpoint.is_open)?
+        first + endpoints[first..].iter().position(|endpoint| !endpoint.is_open)?
     };
     endpoints[index] = endpoint;
     let number = u8::try_from(index).ok()?;
@@ -124,6 +133,7 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
     let number: u8 = unsafe { own(endpoint.cast::<fid_ep>()) };
     let was_last = node::with(|node| {
         node.engine.forget(number);
+        node.abandon_accesses(number);
         let endpoints = &mut node.link.tables.endpoints;
         endpoints[usize::from(number)] = Endpoint::default();
         let was_last = endpoints.iter().all(|endpoint| !endpoint.is_open);
@@ -158,9 +168,20 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
                     direction.queue = Some(own::<_, Queue>(other.cast::<fid_cq>()).index);
                     direction.is_selective = flags & flag::SELECTIVE_COMPLETION != 0;
                 }),
-                Ok(FI_CLASS_CNTR) => chosen.for_each(|(_, direction)| {
-                    direction.counter = Some(own(other.cast::<fid_cntr>()));
-                }),
+                Ok(FI_CLASS_CNTR) => {
+                    let counter = Some(own(other.cast::<fid_cntr>()));
+                    chosen.for_each(|(_, direction)| direction.counter = counter);
+                    let accesses = [
+                        (flag::READ, &mut endpoint.local_accesses.reads),
+                        (flag::WRITE, &mut endpoint.local_accesses.writes),
+                        (flag::REMOTE_READ, &mut endpoint.remote_accesses.reads),
+                        (flag::REMOTE_WRITE, &mut endpoint.remote_accesses.writes),
+                    ];
+                    let chosen = accesses.into_iter().filter(|(flag, _)| flags & flag != 0);
+                    chosen.for_each(|(_, place)| *place = counter);
+                }
+                // An endpoint without connections has no events.
+                Ok(FI_CLASS_EQ) => {}
                 _ => return Err(Error::INVALID),
             }
         }

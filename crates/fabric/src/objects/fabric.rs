@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::{closed_by, domain, free, hand_out, header, table, unsupported};
+use super::{closed_by, domain, event_queue, free, hand_out, header, table, unsupported};
 use crate::sys::*;
 
 static BASIC: fi_ops = closed_by(free::<fid_fabric, ()>);
@@ -11,7 +11,7 @@ static OPERATIONS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain::open),
     passive_ep: unsupported(),
-    eq_open: unsupported(),
+    eq_open: Some(event_queue::open),
     wait_open: unsupported(),
     trywait: unsupported(),
     domain2: unsupported(),

@@ -2,11 +2,7 @@
 
 use std::ffi::c_void;
 
-use belay_protocol::Region;
-
-use super::info::MOST_PARTS;
-use super::own;
-use super::transfer::Call;
+use super::{Call, MOST_PARTS, Parts, own};
 use crate::node::{self, Node};
 use crate::sys::*;
 
@@ -23,24 +19,24 @@ macro_rules! slot {
     }};
 }
 
-type Pointer = *mut c_void;
-type Bytes = *const c_void;
-type Descriptors = *mut *mut c_void;
+pub type Pointer = *mut c_void;
+pub type Bytes = *const c_void;
+pub type Descriptors = *mut *mut c_void;
 
 pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
     size: size_of::<fi_ops_msg>(),
     recv: slot!((buffer: Pointer, length: usize, _region: Pointer, from: fi_addr_t, context: Pointer)
         => receive(one(buffer, length)), call(from, context)),
     recvv: slot!((parts: *const iovec, _regions: Descriptors, count: usize, from: fi_addr_t,
-        context: Pointer) => receive(many(parts, count)), call(from, context)),
+        context: Pointer) => receive(Parts::many(parts, count)), call(from, context)),
     recvmsg: slot!((message: *const fi_msg, flags: u64)
-        => receive(many((*message).msg_iov, (*message).iov_count)), untagged(&*message, flags)),
+        => receive(Parts::many((*message).msg_iov, (*message).iov_count)), untagged(&*message, flags)),
     send: slot!((buffer: Bytes, length: usize, _region: Pointer, to: fi_addr_t, context: Pointer)
         => send(one(buffer, length)), call(to, context)),
     sendv: slot!((parts: *const iovec, _regions: Descriptors, count: usize, to: fi_addr_t,
-        context: Pointer) => send(many(parts, count)), call(to, context)),
+        context: Pointer) => send(Parts::many(parts, count)), call(to, context)),
     sendmsg: slot!((message: *const fi_msg, flags: u64)
-        => send(many((*message).msg_iov, (*message).iov_count)), untagged(&*message, flags)),
+        => send(Parts::many((*message).msg_iov, (*message).iov_count)), untagged(&*message, flags)),
     senddata: slot!((buffer: Bytes, length: usize, _region: Pointer, data: u64, to: fi_addr_t,
         context: Pointer) => send(one(buffer, length)), Call { data: Some(data), ..call(to, context) }),
     inject: slot!((buffer: Bytes, length: usize, to: fi_addr_t)
@@ -56,13 +52,13 @@ pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
         => receive(one(buffer, length)), Call { tag: Some(tag), ignore, ..call(from, context) }),
     recvv: slot!((parts: *const iovec, _regions: Descriptors, count: usize, from: fi_addr_t,
         tag: u64, ignore: u64, context: Pointer)
-        => receive(many(parts, count)), Call { tag: Some(tag), ignore, ..call(from, context) }),
+        => receive(Parts::many(parts, count)), Call { tag: Some(tag), ignore, ..call(from, context) }),
     recvmsg: slot!((message: *const fi_msg_tagged, flags: u64)
         => receive(tagged_parts(&*message, flags)), tagged(&*message, flags)),
     send: slot!((buffer: Bytes, length: usize, _region: Pointer, to: fi_addr_t, tag: u64,
         context: Pointer) => send(one(buffer, length)), Call { tag: Some(tag), ..call(to, context) }),
     sendv: slot!((parts: *const iovec, _regions: Descriptors, count: usize, to: fi_addr_t, tag: u64,
-        context: Pointer) => send(many(parts, count)), Call { tag: Some(tag), ..call(to, context) }),
+        context: Pointer) => send(Parts::many(parts, count)), Call { tag: Some(tag), ..call(to, context) }),
     sendmsg: slot!((message: *const fi_msg_tagged, flags: u64)
         => send(tagged_parts(&*message, flags)), tagged(&*message, flags)),
     senddata: slot!((buffer: Bytes, length: usize, _region: Pointer, data: u64, to: fi_addr_t,
@@ -76,12 +72,12 @@ pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
 };
 
 #[inline(always)]
-fn call(address: fi_addr_t, context: Pointer) -> Call {
+pub fn call(address: fi_addr_t, context: Pointer) -> Call {
     Call { address, context: context.expose_provenance(), ..Call::default() }
 }
 
 #[inline(always)]
-fn flagged(call: Call, data: u64, flags: u64) -> Call {
+pub fn flagged(call: Call, data: u64, flags: u64) -> Call {
     Call { data: (flags & flag::REMOTE_CQ_DATA != 0).then_some(data), flags: Some(flags), ..call }
 }
 
@@ -96,28 +92,9 @@ fn tagged(message: &fi_msg_tagged, flags: u64) -> Call {
     flagged(Call { tag: Some(tag), ignore, ..call(addr, context) }, data, flags)
 }
 
-/// A call's buffer, in at most `N` parts.
-struct Parts<const N: usize> {
-    regions: [Region; N],
-    count: usize,
-}
-
 #[inline(always)]
 fn one(buffer: Bytes, length: usize) -> Result<Parts<1>> {
-    Ok(Parts { regions: [Region { address: buffer.expose_provenance(), length }], count: 1 })
-}
-
-/// # Safety
-/// There are `count` parts.
-#[inline(always)]
-unsafe fn many(parts: *const iovec, count: usize) -> Result<Parts<MOST_PARTS>> {
-    let mut regions = [Region::default(); MOST_PARTS];
-    for (index, region) in regions.get_mut(..count).ok_or(Error::INVALID)?.iter_mut().enumerate() {
-        // SAFETY: the caller's promise.
-        let part = unsafe { parts.add(index).read() };
-        *region = Region { address: part.iov_base.expose_provenance(), length: part.iov_len };
-    }
-    Ok(Parts { regions, count })
+    Ok(Parts::one(buffer, length))
 }
 
 /// # Safety
@@ -126,24 +103,24 @@ unsafe fn many(parts: *const iovec, count: usize) -> Result<Parts<MOST_PARTS>> {
 unsafe fn tagged_parts(message: &fi_msg_tagged, flags: u64) -> Result<Parts<MOST_PARTS>> {
     let count = if flags & flag::PEEK == 0 { message.iov_count } else { 0 };
     // SAFETY: the caller's promise.
-    unsafe { many(message.msg_iov, count) }
+    unsafe { Parts::many(message.msg_iov, count) }
 }
 
 impl<const N: usize> Parts<N> {
     #[inline(always)]
     fn send(&self, node: &mut Node, call: Call) -> Result {
-        node.send(call, &self.regions[..self.count])
+        node.send(call, self)
     }
 
     #[inline(always)]
     fn receive(&self, node: &mut Node, call: Call) -> Result {
-        node.receive(call, &self.regions[..self.count])
+        node.receive(call, self)
     }
 }
 
 impl Parts<1> {
     #[inline(always)]
     fn inject(&self, node: &mut Node, call: Call) -> Result {
-        node.inject(call, self.regions[0])
+        node.inject(call, self[0])
     }
 }

@@ -8,9 +8,13 @@ mod completion_queue;
 mod counter;
 mod domain;
 mod endpoint;
+mod event_queue;
 mod fabric;
 mod info;
+mod memory_region;
 mod messages;
+mod one_sided;
+mod parts;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -18,9 +22,12 @@ mod transfer;
 use std::ffi::{CStr, c_int, c_void};
 use std::time::{Duration, Instant};
 
-use crate::node::Node;
-use crate::sys::{Error, fi_context, fi_ops, fi_provider, fid};
-use crate::{idle, settings};
+pub use self::info::{INJECT_BYTES, MOST_PARTS};
+pub use self::parts::Parts;
+pub use self::transfer::Call;
+use crate::node::{self, Node};
+use crate::sys::*;
+use crate::{complain, idle, settings};
 
 const NAME: &CStr = c"belay";
 
@@ -43,6 +50,19 @@ pub fn provider() -> *mut fi_provider {
     };
     settings::declare(&raw const PROVIDER);
     &raw mut PROVIDER
+}
+
+/// Comes before the first object that has state.
+fn start() -> Result {
+    node::start().map_err(|error| {
+        complain(format_args!("cannot set up the provider's shared memory: {error}"));
+        Error(error.raw_os_error().unwrap_or(libc::EIO))
+    })
+}
+
+/// Waiting happens only inside the provider's own calls.
+fn has_no_wait_object(wanted: fi_wait_obj) -> bool {
+    matches!(wanted, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD)
 }
 
 /// A C object, which starts with a `fid`, and our own part after it.
@@ -90,7 +110,7 @@ fn table<T>(operations: &'static T) -> *mut T {
 /// Fills a slot that returns an integer with a function that says `-FI_ENOSYS`.
 const fn unsupported<F>() -> Option<F> {
     extern "C" fn refuse() -> isize {
-        crate::sys::status(Err(Error::UNSUPPORTED))
+        status(Err(Error::UNSUPPORTED))
     }
     const { assert!(size_of::<F>() == size_of::<usize>()) };
     // SAFETY: `F` is a C function pointer that only C calls. In the C calling convention a function

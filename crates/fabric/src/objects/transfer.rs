@@ -75,11 +75,8 @@ impl Node {
         let endpoint = self.link.tables.enabled(call.endpoint)?;
         let port = self.link.tables.port(endpoint.address_vector, call.address)?;
         let mut operation = call.operation(&endpoint.sending, flag::SEND);
-        let payload = match parts {
-            [] => Region::default(),
-            [part] if operation.flags & flag::INJECT == 0 => *part,
-            _ => self.gather(&mut operation, parts),
-        };
+        let flags = operation.flags;
+        let payload = self.payload(&mut operation, flags, parts);
         let send = Send {
             to: port.peer,
             envelope: call.envelope(port.endpoint),
@@ -93,6 +90,15 @@ impl Node {
         Ok(())
     }
 
+    #[inline(always)]
+    pub fn payload(&mut self, operation: &mut Operation, flags: u64, parts: &[Region]) -> Region {
+        match parts {
+            [] => Region::default(),
+            [part] if flags & flag::INJECT == 0 => *part,
+            _ => self.gather(operation, parts),
+        }
+    }
+
     fn gather(&mut self, operation: &mut Operation, parts: &[Region]) -> Region {
         let mut bytes = Vec::with_capacity(total_length(parts));
         for part in parts {
@@ -101,7 +107,7 @@ impl Node {
         self.bounce(operation, Bounce { bytes, parts: Vec::new() })
     }
 
-    fn bounce(&mut self, operation: &mut Operation, bounce: Bounce) -> Region {
+    pub fn bounce(&mut self, operation: &mut Operation, bounce: Bounce) -> Region {
         let (key, region) = self.link.tables.add_bounce(bounce);
         operation.bounce = Some(key);
         region
@@ -139,7 +145,7 @@ impl Node {
     }
 
     #[inline(always)]
-    fn landing(&mut self, operation: &mut Operation, parts: &[Region]) -> Region {
+    pub fn landing(&mut self, operation: &mut Operation, parts: &[Region]) -> Region {
         match parts {
             [] => Region::default(),
             [part] => *part,

@@ -11,23 +11,49 @@ impl<T: Copy + Default, const N: usize> Default for __BindgenOpaqueArray8<[T; N]
     }
 }
 pub const FI_MSG: u32 = 2;
+pub const FI_RMA: u32 = 4;
 pub const FI_TAGGED: u32 = 8;
+pub const FI_ATOMIC: u32 = 16;
+pub const FI_READ: u32 = 256;
+pub const FI_WRITE: u32 = 512;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
+pub const FI_REMOTE_READ: u32 = 4096;
+pub const FI_REMOTE_WRITE: u32 = 8192;
 pub const FI_MULTI_RECV: u32 = 65536;
 pub const FI_REMOTE_CQ_DATA: u32 = 131072;
 pub const FI_PEEK: u32 = 524288;
+pub const FI_TRIGGER: u32 = 1048576;
+pub const FI_FENCE: u32 = 2097152;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_INJECT: u32 = 33554432;
 pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
 pub const FI_MATCH_COMPLETE: u32 = 2147483648;
 pub const FI_LOCAL_COMM: u64 = 2251799813685248;
 pub const FI_REMOTE_COMM: u64 = 4503599627370496;
+pub const FI_RMA_EVENT: u64 = 72057594037927936;
 pub const FI_DIRECTED_RECV: u64 = 576460752303423488;
 pub const FI_CLAIM: u64 = 576460752303423488;
 pub const FI_DISCARD: u64 = 288230376151711744;
+pub const FI_MR_VIRT_ADDR: u32 = 16;
+pub const FI_MR_PROV_KEY: u32 = 64;
+pub const FI_ORDER_RAR: u32 = 1;
+pub const FI_ORDER_RAW: u32 = 2;
+pub const FI_ORDER_WAR: u32 = 8;
+pub const FI_ORDER_WAW: u32 = 16;
 pub const FI_ORDER_SAS: u32 = 256;
+pub const FI_ORDER_RMA_RAR: u64 = 4294967296;
+pub const FI_ORDER_RMA_RAW: u64 = 8589934592;
+pub const FI_ORDER_RMA_WAR: u64 = 17179869184;
+pub const FI_ORDER_RMA_WAW: u64 = 34359738368;
+pub const FI_ORDER_ATOMIC_RAR: u64 = 68719476736;
+pub const FI_ORDER_ATOMIC_RAW: u64 = 137438953472;
+pub const FI_ORDER_ATOMIC_WAR: u64 = 274877906944;
+pub const FI_ORDER_ATOMIC_WAW: u64 = 549755813888;
 pub const FI_SELECTIVE_COMPLETION: u64 = 576460752303423488;
+pub const FI_SYNC_ERR: u64 = 288230376151711744;
+pub const FI_FETCH_ATOMIC: u64 = 288230376151711744;
+pub const FI_COMPARE_ATOMIC: u64 = 576460752303423488;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct iovec {
@@ -67,11 +93,37 @@ pub const FI_ENORX: _bindgen_ty_1 = 269;
 pub const FI_ERRNO_MAX: _bindgen_ty_1 = 270;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub type fid_t = *mut fid;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_ioc {
+    pub addr: *mut ::std::os::raw::c_void,
+    pub count: usize,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ioc"][::std::mem::size_of::<fi_ioc>() - 16usize];
+    ["Alignment of fi_ioc"][::std::mem::align_of::<fi_ioc>() - 8usize];
+    ["Offset of field: fi_ioc::addr"][::std::mem::offset_of!(fi_ioc, addr) - 0usize];
+    ["Offset of field: fi_ioc::count"][::std::mem::offset_of!(fi_ioc, count) - 8usize];
+};
+impl Default for fi_ioc {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub type fi_addr_t = u64;
 pub const FI_AV_UNSPEC: fi_av_type = 0;
 pub const FI_AV_MAP: fi_av_type = 1;
 pub const FI_AV_TABLE: fi_av_type = 2;
 pub type fi_av_type = ::std::os::raw::c_uint;
+pub const FI_MR_UNSPEC: fi_mr_mode = 0;
+pub const FI_MR_BASIC: fi_mr_mode = 1;
+pub const FI_MR_SCALABLE: fi_mr_mode = 2;
+pub type fi_mr_mode = ::std::os::raw::c_uint;
 pub const FI_PROGRESS_UNSPEC: fi_progress = 0;
 pub const FI_PROGRESS_AUTO: fi_progress = 1;
 pub const FI_PROGRESS_MANUAL: fi_progress = 2;
@@ -713,27 +765,153 @@ const _: () = {
     ["Alignment of fid_poll"][::std::mem::align_of::<fid_poll>() - 8usize];
 };
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct fi_eq_attr {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+    pub size: usize,
+    pub flags: u64,
+    pub wait_obj: fi_wait_obj,
+    pub signaling_vector: ::std::os::raw::c_int,
+    pub wait_set: *mut fid_wait,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of fi_eq_attr"][::std::mem::size_of::<fi_eq_attr>() - 32usize];
     ["Alignment of fi_eq_attr"][::std::mem::align_of::<fi_eq_attr>() - 8usize];
+    ["Offset of field: fi_eq_attr::size"][::std::mem::offset_of!(fi_eq_attr, size) - 0usize];
+    ["Offset of field: fi_eq_attr::flags"][::std::mem::offset_of!(fi_eq_attr, flags) - 8usize];
+    ["Offset of field: fi_eq_attr::wait_obj"]
+        [::std::mem::offset_of!(fi_eq_attr, wait_obj) - 16usize];
+    ["Offset of field: fi_eq_attr::signaling_vector"]
+        [::std::mem::offset_of!(fi_eq_attr, signaling_vector) - 20usize];
+    ["Offset of field: fi_eq_attr::wait_set"]
+        [::std::mem::offset_of!(fi_eq_attr, wait_set) - 24usize];
+};
+impl Default for fi_eq_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_eq_err_entry {
+    pub fid: fid_t,
+    pub context: *mut ::std::os::raw::c_void,
+    pub data: u64,
+    pub err: ::std::os::raw::c_int,
+    pub prov_errno: ::std::os::raw::c_int,
+    pub err_data: *mut ::std::os::raw::c_void,
+    pub err_data_size: usize,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_eq_err_entry"][::std::mem::size_of::<fi_eq_err_entry>() - 48usize];
+    ["Alignment of fi_eq_err_entry"][::std::mem::align_of::<fi_eq_err_entry>() - 8usize];
+    ["Offset of field: fi_eq_err_entry::fid"]
+        [::std::mem::offset_of!(fi_eq_err_entry, fid) - 0usize];
+    ["Offset of field: fi_eq_err_entry::context"]
+        [::std::mem::offset_of!(fi_eq_err_entry, context) - 8usize];
+    ["Offset of field: fi_eq_err_entry::data"]
+        [::std::mem::offset_of!(fi_eq_err_entry, data) - 16usize];
+    ["Offset of field: fi_eq_err_entry::err"]
+        [::std::mem::offset_of!(fi_eq_err_entry, err) - 24usize];
+    ["Offset of field: fi_eq_err_entry::prov_errno"]
+        [::std::mem::offset_of!(fi_eq_err_entry, prov_errno) - 28usize];
+    ["Offset of field: fi_eq_err_entry::err_data"]
+        [::std::mem::offset_of!(fi_eq_err_entry, err_data) - 32usize];
+    ["Offset of field: fi_eq_err_entry::err_data_size"]
+        [::std::mem::offset_of!(fi_eq_err_entry, err_data_size) - 40usize];
+};
+impl Default for fi_eq_err_entry {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_eq {
+    pub size: usize,
+    pub read: ::std::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::std::os::raw::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub readerr: ::std::option::Option<
+        unsafe extern "C" fn(eq: *mut fid_eq, buf: *mut fi_eq_err_entry, flags: u64) -> isize,
+    >,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: u32,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub sread: ::std::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::std::os::raw::c_void,
+            len: usize,
+            timeout: ::std::os::raw::c_int,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub strerror: ::std::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            prov_errno: ::std::os::raw::c_int,
+            err_data: *const ::std::os::raw::c_void,
+            buf: *mut ::std::os::raw::c_char,
+            len: usize,
+        ) -> *const ::std::os::raw::c_char,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_eq"][::std::mem::size_of::<fi_ops_eq>() - 48usize];
+    ["Alignment of fi_ops_eq"][::std::mem::align_of::<fi_ops_eq>() - 8usize];
+    ["Offset of field: fi_ops_eq::size"][::std::mem::offset_of!(fi_ops_eq, size) - 0usize];
+    ["Offset of field: fi_ops_eq::read"][::std::mem::offset_of!(fi_ops_eq, read) - 8usize];
+    ["Offset of field: fi_ops_eq::readerr"][::std::mem::offset_of!(fi_ops_eq, readerr) - 16usize];
+    ["Offset of field: fi_ops_eq::write"][::std::mem::offset_of!(fi_ops_eq, write) - 24usize];
+    ["Offset of field: fi_ops_eq::sread"][::std::mem::offset_of!(fi_ops_eq, sread) - 32usize];
+    ["Offset of field: fi_ops_eq::strerror"][::std::mem::offset_of!(fi_ops_eq, strerror) - 40usize];
 };
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct fid_eq {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+    pub fid: fid,
+    pub ops: *mut fi_ops_eq,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of fid_eq"][::std::mem::size_of::<fid_eq>() - 32usize];
     ["Alignment of fid_eq"][::std::mem::align_of::<fid_eq>() - 8usize];
+    ["Offset of field: fid_eq::fid"][::std::mem::offset_of!(fid_eq, fid) - 0usize];
+    ["Offset of field: fid_eq::ops"][::std::mem::offset_of!(fid_eq, ops) - 24usize];
 };
+impl Default for fid_eq {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_CQ_FORMAT_UNSPEC: fi_cq_format = 0;
 pub const FI_CQ_FORMAT_CONTEXT: fi_cq_format = 1;
 pub const FI_CQ_FORMAT_MSG: fi_cq_format = 2;
@@ -2128,6 +2306,473 @@ const _: () = {
         [::std::mem::offset_of!(fi_ops_tagged, injectdata) - 72usize];
 };
 #[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_rma_iov {
+    pub addr: u64,
+    pub len: usize,
+    pub key: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_rma_iov"][::std::mem::size_of::<fi_rma_iov>() - 24usize];
+    ["Alignment of fi_rma_iov"][::std::mem::align_of::<fi_rma_iov>() - 8usize];
+    ["Offset of field: fi_rma_iov::addr"][::std::mem::offset_of!(fi_rma_iov, addr) - 0usize];
+    ["Offset of field: fi_rma_iov::len"][::std::mem::offset_of!(fi_rma_iov, len) - 8usize];
+    ["Offset of field: fi_rma_iov::key"][::std::mem::offset_of!(fi_rma_iov, key) - 16usize];
+};
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_rma_ioc {
+    pub addr: u64,
+    pub count: usize,
+    pub key: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_rma_ioc"][::std::mem::size_of::<fi_rma_ioc>() - 24usize];
+    ["Alignment of fi_rma_ioc"][::std::mem::align_of::<fi_rma_ioc>() - 8usize];
+    ["Offset of field: fi_rma_ioc::addr"][::std::mem::offset_of!(fi_rma_ioc, addr) - 0usize];
+    ["Offset of field: fi_rma_ioc::count"][::std::mem::offset_of!(fi_rma_ioc, count) - 8usize];
+    ["Offset of field: fi_rma_ioc::key"][::std::mem::offset_of!(fi_rma_ioc, key) - 16usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_rma {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut ::std::os::raw::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_iov,
+    pub rma_iov_count: usize,
+    pub context: *mut ::std::os::raw::c_void,
+    pub data: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_msg_rma"][::std::mem::size_of::<fi_msg_rma>() - 64usize];
+    ["Alignment of fi_msg_rma"][::std::mem::align_of::<fi_msg_rma>() - 8usize];
+    ["Offset of field: fi_msg_rma::msg_iov"][::std::mem::offset_of!(fi_msg_rma, msg_iov) - 0usize];
+    ["Offset of field: fi_msg_rma::desc"][::std::mem::offset_of!(fi_msg_rma, desc) - 8usize];
+    ["Offset of field: fi_msg_rma::iov_count"]
+        [::std::mem::offset_of!(fi_msg_rma, iov_count) - 16usize];
+    ["Offset of field: fi_msg_rma::addr"][::std::mem::offset_of!(fi_msg_rma, addr) - 24usize];
+    ["Offset of field: fi_msg_rma::rma_iov"][::std::mem::offset_of!(fi_msg_rma, rma_iov) - 32usize];
+    ["Offset of field: fi_msg_rma::rma_iov_count"]
+        [::std::mem::offset_of!(fi_msg_rma, rma_iov_count) - 40usize];
+    ["Offset of field: fi_msg_rma::context"][::std::mem::offset_of!(fi_msg_rma, context) - 48usize];
+    ["Offset of field: fi_msg_rma::data"][::std::mem::offset_of!(fi_msg_rma, data) - 56usize];
+};
+impl Default for fi_msg_rma {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_rma {
+    pub size: usize,
+    pub read: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readmsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
+    >,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writemsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
+    >,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
+    pub writedata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_rma"][::std::mem::size_of::<fi_ops_rma>() - 80usize];
+    ["Alignment of fi_ops_rma"][::std::mem::align_of::<fi_ops_rma>() - 8usize];
+    ["Offset of field: fi_ops_rma::size"][::std::mem::offset_of!(fi_ops_rma, size) - 0usize];
+    ["Offset of field: fi_ops_rma::read"][::std::mem::offset_of!(fi_ops_rma, read) - 8usize];
+    ["Offset of field: fi_ops_rma::readv"][::std::mem::offset_of!(fi_ops_rma, readv) - 16usize];
+    ["Offset of field: fi_ops_rma::readmsg"][::std::mem::offset_of!(fi_ops_rma, readmsg) - 24usize];
+    ["Offset of field: fi_ops_rma::write"][::std::mem::offset_of!(fi_ops_rma, write) - 32usize];
+    ["Offset of field: fi_ops_rma::writev"][::std::mem::offset_of!(fi_ops_rma, writev) - 40usize];
+    ["Offset of field: fi_ops_rma::writemsg"]
+        [::std::mem::offset_of!(fi_ops_rma, writemsg) - 48usize];
+    ["Offset of field: fi_ops_rma::inject"][::std::mem::offset_of!(fi_ops_rma, inject) - 56usize];
+    ["Offset of field: fi_ops_rma::writedata"]
+        [::std::mem::offset_of!(fi_ops_rma, writedata) - 64usize];
+    ["Offset of field: fi_ops_rma::injectdata"]
+        [::std::mem::offset_of!(fi_ops_rma, injectdata) - 72usize];
+};
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_atomic_attr {
+    pub count: usize,
+    pub size: usize,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_atomic_attr"][::std::mem::size_of::<fi_atomic_attr>() - 16usize];
+    ["Alignment of fi_atomic_attr"][::std::mem::align_of::<fi_atomic_attr>() - 8usize];
+    ["Offset of field: fi_atomic_attr::count"]
+        [::std::mem::offset_of!(fi_atomic_attr, count) - 0usize];
+    ["Offset of field: fi_atomic_attr::size"]
+        [::std::mem::offset_of!(fi_atomic_attr, size) - 8usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_atomic {
+    pub msg_iov: *const fi_ioc,
+    pub desc: *mut *mut ::std::os::raw::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_ioc,
+    pub rma_iov_count: usize,
+    pub datatype: fi_datatype,
+    pub op: fi_op,
+    pub context: *mut ::std::os::raw::c_void,
+    pub data: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_msg_atomic"][::std::mem::size_of::<fi_msg_atomic>() - 72usize];
+    ["Alignment of fi_msg_atomic"][::std::mem::align_of::<fi_msg_atomic>() - 8usize];
+    ["Offset of field: fi_msg_atomic::msg_iov"]
+        [::std::mem::offset_of!(fi_msg_atomic, msg_iov) - 0usize];
+    ["Offset of field: fi_msg_atomic::desc"][::std::mem::offset_of!(fi_msg_atomic, desc) - 8usize];
+    ["Offset of field: fi_msg_atomic::iov_count"]
+        [::std::mem::offset_of!(fi_msg_atomic, iov_count) - 16usize];
+    ["Offset of field: fi_msg_atomic::addr"][::std::mem::offset_of!(fi_msg_atomic, addr) - 24usize];
+    ["Offset of field: fi_msg_atomic::rma_iov"]
+        [::std::mem::offset_of!(fi_msg_atomic, rma_iov) - 32usize];
+    ["Offset of field: fi_msg_atomic::rma_iov_count"]
+        [::std::mem::offset_of!(fi_msg_atomic, rma_iov_count) - 40usize];
+    ["Offset of field: fi_msg_atomic::datatype"]
+        [::std::mem::offset_of!(fi_msg_atomic, datatype) - 48usize];
+    ["Offset of field: fi_msg_atomic::op"][::std::mem::offset_of!(fi_msg_atomic, op) - 52usize];
+    ["Offset of field: fi_msg_atomic::context"]
+        [::std::mem::offset_of!(fi_msg_atomic, context) - 56usize];
+    ["Offset of field: fi_msg_atomic::data"][::std::mem::offset_of!(fi_msg_atomic, data) - 64usize];
+};
+impl Default for fi_msg_atomic {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_atomic {
+    pub size: usize,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            count: usize,
+            desc: *mut ::std::os::raw::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writemsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> isize,
+    >,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+        ) -> isize,
+    >,
+    pub readwrite: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            count: usize,
+            desc: *mut ::std::os::raw::c_void,
+            result: *mut ::std::os::raw::c_void,
+            result_desc: *mut ::std::os::raw::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readwritev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub compwrite: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            count: usize,
+            desc: *mut ::std::os::raw::c_void,
+            compare: *const ::std::os::raw::c_void,
+            compare_desc: *mut ::std::os::raw::c_void,
+            result: *mut ::std::os::raw::c_void,
+            result_desc: *mut ::std::os::raw::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub compwritev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut ::std::os::raw::c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub compwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut ::std::os::raw::c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub writevalid: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub readwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub compwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_atomic"][::std::mem::size_of::<fi_ops_atomic>() - 112usize];
+    ["Alignment of fi_ops_atomic"][::std::mem::align_of::<fi_ops_atomic>() - 8usize];
+    ["Offset of field: fi_ops_atomic::size"][::std::mem::offset_of!(fi_ops_atomic, size) - 0usize];
+    ["Offset of field: fi_ops_atomic::write"]
+        [::std::mem::offset_of!(fi_ops_atomic, write) - 8usize];
+    ["Offset of field: fi_ops_atomic::writev"]
+        [::std::mem::offset_of!(fi_ops_atomic, writev) - 16usize];
+    ["Offset of field: fi_ops_atomic::writemsg"]
+        [::std::mem::offset_of!(fi_ops_atomic, writemsg) - 24usize];
+    ["Offset of field: fi_ops_atomic::inject"]
+        [::std::mem::offset_of!(fi_ops_atomic, inject) - 32usize];
+    ["Offset of field: fi_ops_atomic::readwrite"]
+        [::std::mem::offset_of!(fi_ops_atomic, readwrite) - 40usize];
+    ["Offset of field: fi_ops_atomic::readwritev"]
+        [::std::mem::offset_of!(fi_ops_atomic, readwritev) - 48usize];
+    ["Offset of field: fi_ops_atomic::readwritemsg"]
+        [::std::mem::offset_of!(fi_ops_atomic, readwritemsg) - 56usize];
+    ["Offset of field: fi_ops_atomic::compwrite"]
+        [::std::mem::offset_of!(fi_ops_atomic, compwrite) - 64usize];
+    ["Offset of field: fi_ops_atomic::compwritev"]
+        [::std::mem::offset_of!(fi_ops_atomic, compwritev) - 72usize];
+    ["Offset of field: fi_ops_atomic::compwritemsg"]
+        [::std::mem::offset_of!(fi_ops_atomic, compwritemsg) - 80usize];
+    ["Offset of field: fi_ops_atomic::writevalid"]
+        [::std::mem::offset_of!(fi_ops_atomic, writevalid) - 88usize];
+    ["Offset of field: fi_ops_atomic::readwritevalid"]
+        [::std::mem::offset_of!(fi_ops_atomic, readwritevalid) - 96usize];
+    ["Offset of field: fi_ops_atomic::compwritevalid"]
+        [::std::mem::offset_of!(fi_ops_atomic, compwritevalid) - 104usize];
+};
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct fid_av_set {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fid_av_set"][::std::mem::size_of::<fid_av_set>() - 32usize];
+    ["Alignment of fid_av_set"][::std::mem::align_of::<fid_av_set>() - 8usize];
+};
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct fi_collective_attr {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 40usize]>,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_collective_attr"][::std::mem::size_of::<fi_collective_attr>() - 40usize];
+    ["Alignment of fi_collective_attr"][::std::mem::align_of::<fi_collective_attr>() - 8usize];
+};
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_collective {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 96usize]>,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_collective"][::std::mem::size_of::<fi_ops_collective>() - 96usize];
+    ["Alignment of fi_ops_collective"][::std::mem::align_of::<fi_ops_collective>() - 8usize];
+};
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct fi_provider {
     pub version: u32,
@@ -2179,69 +2824,3 @@ impl Default for fi_provider {
         }
     }
 }
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fi_ops_rma {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 80usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fi_ops_rma"][::std::mem::size_of::<fi_ops_rma>() - 80usize];
-    ["Alignment of fi_ops_rma"][::std::mem::align_of::<fi_ops_rma>() - 8usize];
-};
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fi_atomic_attr {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 16usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fi_atomic_attr"][::std::mem::size_of::<fi_atomic_attr>() - 16usize];
-    ["Alignment of fi_atomic_attr"][::std::mem::align_of::<fi_atomic_attr>() - 8usize];
-};
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fi_ops_atomic {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 112usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fi_ops_atomic"][::std::mem::size_of::<fi_ops_atomic>() - 112usize];
-    ["Alignment of fi_ops_atomic"][::std::mem::align_of::<fi_ops_atomic>() - 8usize];
-};
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fid_av_set {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fid_av_set"][::std::mem::size_of::<fid_av_set>() - 32usize];
-    ["Alignment of fid_av_set"][::std::mem::align_of::<fid_av_set>() - 8usize];
-};
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fi_collective_attr {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 40usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fi_collective_attr"][::std::mem::size_of::<fi_collective_attr>() - 40usize];
-    ["Alignment of fi_collective_attr"][::std::mem::align_of::<fi_collective_attr>() - 8usize];
-};
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fi_ops_collective {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 96usize]>,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-const _: () = {
-    ["Size of fi_ops_collective"][::std::mem::size_of::<fi_ops_collective>() - 96usize];
-    ["Alignment of fi_ops_collective"][::std::mem::align_of::<fi_ops_collective>() - 8usize];
-};

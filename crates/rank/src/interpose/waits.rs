@@ -133,6 +133,9 @@ extern "C" fn usleep(microseconds: c_uint) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn sleep(seconds: c_uint) -> c_uint {
+    if crate::mpi::is_needless_sleep(seconds) {
+        return 0;
+    }
     let mut left = clocks::timespec_of(0);
     // SAFETY: two valid times.
     match unsafe { nanosleep(&clocks::timespec_of(i64::from(seconds) * SECOND), &mut left) } {

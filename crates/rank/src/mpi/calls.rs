@@ -5,10 +5,8 @@
 //! [`lifecycle`] happen once however often they are asked for.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Once;
 
 use belay_control::Problem;
-use belay_mpi_abi::Family;
 
 use super::symbols::{self, call_next};
 use super::{lifecycle, windows};
@@ -35,13 +33,11 @@ macro_rules! interpose {
 
 interpose! {
     MPI_Init PMPI_Init (count, arguments) => init;
-    MPI_Init_thread PMPI_Init_thread (count, arguments, required, provided) => init;
+    MPI_Init_thread PMPI_Init_thread (count, arguments, required, provided)
+        => |name, real| init_thread(name, required, real);
     MPI_T_init_thread PMPI_T_init_thread (required, provided) => tools_init;
     MPI_Session_init PMPI_Session_init (info, handler, session) => session_init;
     MPI_Finalize PMPI_Finalize () => finalize;
-    MPI_Win_create PMPI_Win_create (a, b, c, d, e, f) => window;
-    MPI_Win_allocate PMPI_Win_allocate (a, b, c, d, e, f) => window;
-    MPI_Win_create_dynamic PMPI_Win_create_dynamic (a, b, c) => window;
     MPI_Win_allocate_shared PMPI_Win_allocate_shared (a, b, c, comm, e, f) => shared_window(comm);
     MPI_Win_allocate_shared_c PMPI_Win_allocate_shared_c (a, b, c, d, e, f) => large_shared_window([a, b, c, d, e, f]);
     MPI_Comm_spawn PMPI_Comm_spawn (a, b, c, d, e, f, g, h) => dynamic_processes;
@@ -65,6 +61,13 @@ fn init(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
     code
 }
 
+fn init_thread(name: &str, required: Word, real: &dyn Fn() -> c_int) -> c_int {
+    init(name, &|| {
+        lifecycle::configure_threads(required.addr());
+        real()
+    })
+}
+
 /// The tools interface may come before `MPI_Init`, and makes the MPI read its settings.
 fn tools_init(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
     lifecycle::configure();
@@ -85,19 +88,6 @@ fn finalize(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
     let code = real();
     lifecycle::finalised();
     code
-}
-
-/// Open MPI 5 would only say "invalid window". It is not refused: the program may have a fallback.
-fn window(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
-    static EXPLAINED: Once = Once::new();
-    if lifecycle::family() == Some(Family::OpenMpi5) {
-        EXPLAINED.call_once(|| {
-            let text = "belay: Open MPI 5 needs RMA for windows, and Belay's provider has none\n\
-                hint: build the program with MPICH or Open MPI 4.1, whose windows work\n";
-            let _ = rustix::io::write(rustix::stdio::stderr(), text.as_bytes());
-        });
-    }
-    real()
 }
 
 fn shared_window(communicator: Word) -> fn(&str, &dyn Fn() -> c_int) -> c_int {

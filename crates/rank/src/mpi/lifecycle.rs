@@ -1,5 +1,6 @@
 //! What happens as a rank enters and leaves `MPI_Init` and `MPI_Finalize`.
 
+use std::cell::Cell;
 use std::env;
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -28,6 +29,16 @@ static LEFT_INIT: AtomicBool = AtomicBool::new(false);
 /// MPICH uses it by its number, and never closes it.
 static PMI1_SOCKET: OnceLock<OwnedFd> = OnceLock::new();
 static FINALISING: Mutex<Option<snapshot::Ban>> = Mutex::new(None);
+
+thread_local! {
+    static IS_TAKING_MPI_APART: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a `sleep` can be left out. Open MPI's `ofi` BTL sleeps for a second as it is closed, for
+/// the sake of another provider's threads.
+pub fn is_needless_sleep(seconds: u32) -> bool {
+    seconds == 1 && IS_TAKING_MPI_APART.get()
+}
 
 /// Whether this process is a rank that has entered `MPI_Init`.
 pub fn has_joined() -> bool {
@@ -65,6 +76,15 @@ pub fn configure() {
         prefer_own_libfabric(&library);
         Some(Mpi { library, family })
     });
+}
+
+/// Adds the settings that depend on the thread level, an `int` in a register.
+pub fn configure_threads(required: usize) {
+    const MPI_THREAD_MULTIPLE: usize = 3;
+    if family() == Some(Family::OpenMpi4) && required & 0xffff_ffff == MPI_THREAD_MULTIPLE {
+        let (name, value) = settings::THREADED_OPEN_MPI_4;
+        set_variable(name, value);
+    }
 }
 
 /// Every process that an `mpirun` inside the job starts would claim to be the same rank.
@@ -198,6 +218,7 @@ fn finalising() {
     let Some(family) = family() else { return };
     // SAFETY: MPI still works in this callback.
     unsafe { Initialised::new(family) }.barrier();
+    IS_TAKING_MPI_APART.set(true);
     let ban = snapshot::forbid("it is in MPI_Finalize");
     if let Ok(mut finalising) = FINALISING.lock() {
         *finalising = Some(ban);
@@ -205,6 +226,7 @@ fn finalising() {
 }
 
 pub fn finalised() {
+    IS_TAKING_MPI_APART.set(false);
     if let Some(_ban) = FINALISING.lock().ok().and_then(|mut finalising| finalising.take()) {
         ask(Request::Finalised);
     }

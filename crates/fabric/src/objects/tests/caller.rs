@@ -64,6 +64,7 @@ pub fn get_info(hints: *const fi_info) -> Result<*mut fi_info> {
 pub struct Pair {
     pub sender: Endpoint,
     pub receiver: Endpoint,
+    pub domain: *mut fid_domain,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -90,7 +91,7 @@ impl Pair {
         let mut attributes = fi_av_attr::default();
         assert_eq!(call!(domain, ops => av_open(&mut attributes, &mut vector, null_mut())), 0);
         let [sender, receiver] = [(); 2].map(|()| Endpoint::open(domain, vector));
-        Self { sender, receiver, _turn: turn }
+        Self { sender, receiver, domain, _turn: turn }
     }
 }
 
@@ -98,7 +99,8 @@ impl Endpoint {
     fn open(domain: *mut fid_domain, vector: *mut fid_av) -> Self {
         let (mut it, mut queue, mut counter) = (null_mut(), null_mut(), null_mut());
         let mut format = fi_cq_attr { format: FI_CQ_FORMAT_TAGGED, ..Default::default() };
-        let (info, both) = (get_info(null()).unwrap(), flag::SEND | flag::RECV);
+        let info = get_info(null()).unwrap();
+        let accesses = flag::READ | flag::WRITE | flag::REMOTE_READ | flag::REMOTE_WRITE;
         assert_eq!(call!(domain, ops => endpoint(info, &mut it, null_mut())), 0);
         assert_eq!(call!(domain, ops => cq_open(&mut format, &mut queue, null_mut())), 0);
         assert_eq!(
@@ -108,7 +110,7 @@ impl Endpoint {
         let enable = || call!(it, fid.ops => control(FI_ENABLE.cast_signed(), null_mut()));
         assert_eq!(enable(), status(Err(Error::NO_ADDRESS_VECTOR)));
         for other in [vector.cast(), queue.cast(), counter.cast()] {
-            assert_eq!(call!(it, fid.ops => bind(other, both)), 0);
+            assert_eq!(call!(it, fid.ops => bind(other, flag::SEND | flag::RECV | accesses)), 0);
         }
         assert_eq!(enable(), 0);
         let mut endpoint = Self { it, address: NO_ADDRESS, vector, counter, queue };

@@ -2,6 +2,7 @@
 //! tested with real MPIs, in tests/it/messages.rs.
 
 mod caller;
+mod one_sided;
 
 use std::ptr::null_mut;
 
@@ -19,9 +20,9 @@ fn pattern(length: usize) -> Vec<u8> {
 #[test]
 fn only_what_works_is_offered() {
     let with_caps = |caps| get_info(&fi_info { caps, ..Default::default() }).err();
-    const RMA: u64 = 1 << 2;
+    const MULTICAST: u64 = 1 << 5;
     assert_eq!(with_caps(flag::TAGGED | flag::DIRECTED_RECV), None);
-    assert_eq!(with_caps(flag::TAGGED | RMA), Some(Error::NO_DATA));
+    assert_eq!(with_caps(flag::TAGGED | MULTICAST), Some(Error::NO_DATA));
     let ep_attr = &mut fi_ep_attr { type_: FI_EP_MSG, ..Default::default() };
     assert_eq!(get_info(&fi_info { ep_attr, ..Default::default() }).err(), Some(Error::NO_DATA));
 }
