@@ -14,6 +14,7 @@ mod messages;
 mod nas;
 mod nodes;
 mod osu;
+mod peers;
 mod samples;
 mod sides;
 mod table;
@@ -37,6 +38,8 @@ enum Benchmark {
     Osu,
     /// NAS kernels with four ranks a core; needs --npb
     Nas,
+    /// The memory of a rank that 8 to 256 others flood
+    Peers,
     /// Latency, bandwidth and message rate over TCP, beside Open MPI's own
     Tcp,
     /// LAMMPS between checkpoints
@@ -166,6 +169,7 @@ fn main() {
             Benchmark::Quick => messages::quick(&options),
             Benchmark::Osu => osu::run(&options),
             Benchmark::Nas => nas::run(&options),
+            Benchmark::Peers => peers::run(&options),
             Benchmark::Tcp => tcp::run(&options),
             Benchmark::Lammps => applications::lammps(&options),
             Benchmark::Hpcc => applications::hpcc(&options),

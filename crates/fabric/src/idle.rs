@@ -162,6 +162,7 @@ impl Node {
         let longest = if SLEEPS_LIGHTLY.load(Ordering::Relaxed) { NAP } else { longest };
         let nap = self.link.announce_sleep(self.engine.awaits_acknowledgements(), longest);
         self.idleness.may_have_sleepers = true;
+        self.engine.end_lull();
         let moved = self.progress();
         self.idleness.fruitless_polls = 0;
         if moved || self.engine.snapshot_due().is_some() {

@@ -24,6 +24,7 @@ mod ring;
 mod safeguard;
 #[cfg(test)]
 mod simulator;
+mod spare;
 mod writer;
 
 pub use counters::{Class, Counters, Tally};

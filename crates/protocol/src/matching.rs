@@ -36,7 +36,7 @@ impl Held {
 #[derive(Clone, Copy, Hash)]
 pub(crate) struct Target<C> {
     context: C,
-    envelope: Envelope,
+    pub envelope: Envelope,
     pub stored: Region,
     overflow: usize,
     /// Set if the receive takes many messages.

@@ -165,6 +165,7 @@ impl Node {
             return Err(Error::BAD_FLAGS);
         }
         if peeks {
+            self.engine.end_lull();
             self.progress();
             match self.engine.peek(selector, (claims || discards).then_some(key)) {
                 Some(_) if discards => {}

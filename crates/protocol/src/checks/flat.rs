@@ -114,6 +114,7 @@ impl Job {
         let unread = self.ground.unread.range((rank, 0)..(rank + 1, 0));
         let speakers: Vec<_> = unread.map(|((_, writer), _)| *writer).collect();
         self.with(rank, |engine, view| {
+            engine.end_lull();
             engine.progress(view);
             for peer in speakers {
                 engine.absorb(view, peer);

@@ -17,6 +17,7 @@ use crate::epoch::Epochs;
 use crate::mailbox::Mailbox;
 use crate::matching::Matcher;
 use crate::ring::Reader;
+use crate::spare::SpareBuffers;
 use crate::{Address, Class, Counters, Geometry, Layout, Machine, Peer};
 
 pub use sending::NoRoom;
@@ -36,6 +37,9 @@ pub struct Engine<C> {
     loan_changes_seen: u64,
     mailbox: Mailbox,
     frames_since_review: usize,
+    /// For so many more polls frames are left where they are, unless a receive is posted.
+    lull: u8,
+    spare_buffers: SpareBuffers,
     pool: Pool,
     unpaid: unpaid::Unpaid,
     inbox: remote::Inbox,
@@ -69,6 +73,8 @@ impl<C: Copy> Engine<C> {
             loan_changes_seen: 0,
             mailbox: Mailbox::new(layout.mailbox(segment)),
             frames_since_review: 0,
+            lull: 0,
+            spare_buffers: SpareBuffers::default(),
             pool: Pool::new(&geometry),
             unpaid: unpaid::Unpaid::new(&geometry),
             inbox: remote::Inbox::default(),
@@ -89,6 +95,10 @@ impl<C: Copy> Engine<C> {
     pub fn progress(&mut self, machine: &mut impl Machine<Context = C>) -> bool {
         if self.was_restored {
             self.resume(machine);
+        }
+        if self.lull > 0 {
+            self.lull -= 1;
+            return false;
         }
         let loan_changes = machine.load(self.segment + Layout::LOAN_CHANGES);
         if loan_changes != self.loan_changes_seen {
@@ -114,6 +124,12 @@ impl<C: Copy> Engine<C> {
             self.retire_at_leisure(machine);
         }
         moved
+    }
+
+    /// Has the next [`Engine::progress`] look at all that has come.
+    #[inline]
+    pub fn end_lull(&mut self) {
+        self.lull = 0;
     }
 
     /// Whether an acknowledgement could let this rank go on.

@@ -16,6 +16,10 @@ use crate::{
 /// The most frames taken from one lane before the others get a turn.
 const BATCH_FRAMES: usize = 32;
 
+/// MPI polls once or twice more before it returns from a receive. A message that came then would be
+/// copied aside, although its own receive is about to be posted.
+const LULL_POLLS: u8 = 2;
+
 /// Where a frame's payload is.
 #[derive(Clone, Copy)]
 pub(super) enum Arrival {
@@ -44,6 +48,7 @@ impl<C: Copy> Engine<C> {
     /// The buffer belongs to the engine until the receive's last completion.
     #[inline]
     pub fn receive(&mut self, machine: &mut impl Machine<Context = C>, receive: Receive<C>) {
+        self.end_lull();
         let mut posted = self.matcher.prepare(receive);
         while let Some((held, target, is_used_up)) = self.matcher.satisfy(&mut posted) {
             self.deliver(machine, held, target);
@@ -109,6 +114,7 @@ impl<C: Copy> Engine<C> {
                 self.count_copy(bytes.len(), target.stored.length);
                 self.pairs[held.peer].account.held -= cost(bytes.len());
                 self.release(machine, held.peer, bytes.len());
+                self.spare_buffers.keep(bytes);
             }
             Body::AtSender { id, address, .. } => {
                 self.fetch(machine, held.peer, id, address, target)
@@ -214,10 +220,20 @@ impl<C: Copy> Engine<C> {
                 machine.copy(target.stored.address, payload.address, target.stored.length);
                 machine.complete(self.matcher.finish(&target));
                 self.release(machine, peer, total);
-                self.matcher.expects_more(&envelope)
+                self.expects_more(&envelope)
             }
             target => self.take_first(machine, peer, (envelope, total), payload, target),
         }
+    }
+
+    /// Follows the completion of a receive.
+    #[inline(always)]
+    fn expects_more(&mut self, envelope: &Envelope) -> bool {
+        let expects_more = self.matcher.expects_more(envelope);
+        if !expects_more {
+            self.lull = LULL_POLLS;
+        }
+        expects_more
     }
 
     /// Starts on a message that has no receive, or more frames to come.
@@ -237,7 +253,7 @@ impl<C: Copy> Engine<C> {
             let account = &mut self.pairs[peer].account;
             account.held += cost(total);
             assert!(account.held + account.owed <= account.share, "a sender overdrew its credit");
-            let mut bytes = Vec::with_capacity(total);
+            let mut bytes = self.spare_buffers.take(total);
             if payload.length == total {
                 machine.append(payload, &mut bytes);
                 self.matcher.hold(Held { peer, envelope, body: Body::Here(bytes) });
@@ -262,8 +278,10 @@ impl<C: Copy> Engine<C> {
                 machine.copy(window.address, payload.address, window.length);
                 *position += payload.length;
                 if *position == target.total() {
+                    let envelope = target.envelope;
                     machine.complete(self.matcher.finish(target));
                     *pushed = None;
+                    self.expects_more(&envelope);
                     return false;
                 }
             }

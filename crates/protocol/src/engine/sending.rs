@@ -87,6 +87,7 @@ impl<C: Copy> Engine<C> {
         if self.pairs[to].is_connected {
             self.absorb(machine, to);
         } else {
+            self.end_lull();
             self.progress(machine);
         }
     }
