@@ -37,7 +37,7 @@ fn a_flood_that_is_received_backwards_stays_within_the_pool(mpi: &Mpi) {
 #[test]
 fn a_flood_over_tcp_stays_within_the_pool() {
     let launch = Site::new().run(need!(Flavor::OpenMpi4).compile("flood.c"));
-    flood(launch.env("FI_BELAY_SHARED_MEMORY", "no"), 3, 200, 100_000, "blocking");
+    flood(launch.env("FI_BELAY_SHARED_MEMORY", "no"), 3, 300, 60_000, "blocking");
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_flood_past_the_senders_allowance_waits_in_their_buffers() {
 #[test]
 fn a_flood_arrives_without_direct_copies() {
     let launch = Site::new().run(need!(Flavor::OpenMpi4).compile("flood.c"));
-    flood(launch.env("FI_BELAY_DIRECT_COPY", "no"), 2, 200, 100_000, "blocking");
+    flood(launch.env("FI_BELAY_DIRECT_COPY", "no"), 2, 300, 60_000, "blocking");
 }
 
 /// How often a byte of the short, the medium and the long messages was copied, by both ranks.

@@ -32,6 +32,8 @@ pub struct Geometry {
     pub most_credit_bytes: u32,
     /// How much a sender copies aside of messages that it has no credit for, before they wait.
     pub copy_allowance_bytes: usize,
+    /// No program counts on a longer message being buffered, since no common MPI does that.
+    pub most_buffered_bytes: usize,
     /// So many peers keep their lanes and queues while they are idle.
     pub warm_peers: usize,
     /// The least that a message is cut into. No more than this travels as a single frame.
@@ -68,6 +70,7 @@ impl Geometry {
             lendable_bytes: Self::POOL_BYTES - count * base_credit_bytes,
             most_credit_bytes,
             copy_allowance_bytes: 8 << 20,
+            most_buffered_bytes: 64 << 10,
             warm_peers: 32,
             least_fragment_bytes: 8 << 10,
             most_fragment_bytes: 24 << 10,

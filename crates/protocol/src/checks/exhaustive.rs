@@ -79,7 +79,7 @@ impl Case {
             }
             Action::Poll(rank) => state.job.poll(rank),
             Action::Relieve(rank) => {
-                drop(state.job.with(rank, |engine, view| engine.relieve(view)))
+                state.job.with(rank, |engine, view| engine.relieve(view));
             }
         }
         state.has_recalled |= state.job.engines[0].unlent_bytes() > free_before;

@@ -76,6 +76,9 @@ impl<C: Copy> Engine<C> {
     ) -> Frame {
         let (id, total, unpaid) = (self.next_serial(), payload.length, &mut self.unpaid);
         let (keeping, address) = match context {
+            Some(context) if total > self.layout.geometry.most_buffered_bytes => {
+                (Keeping::Lent(context), payload.address)
+            }
             Some(context) if unpaid.copied_bytes + total > unpaid.allowance_bytes => {
                 unpaid.waiting_bytes += total;
                 (Keeping::Movable(context), 0)
@@ -91,7 +94,9 @@ impl<C: Copy> Engine<C> {
         };
         self.counters.without_credit += 1;
         self.keep_announced(machine, peer, id, Announced { payload, keeping });
-        machine.call_for_help();
+        if self.unpaid.is_any() {
+            machine.call_for_help();
+        }
         Frame::Announce { envelope, total, id, address, lacks_credit: true }
     }
 

@@ -63,6 +63,7 @@ impl Plan {
             lendable_bytes: dice.pick(&[0, 500, 5000]),
             most_credit_bytes: dice.pick(&[256, 2000]),
             copy_allowance_bytes: dice.pick(&[0, 300, 10_000]),
+            most_buffered_bytes: dice.pick(&[80, 400]),
             warm_peers: dice.pick(&[0, 1, 32]),
             slots: dice.pick(&[4, 8, 32]),
             area_bytes: dice.pick(&[256, 1024]),
@@ -73,6 +74,7 @@ impl Plan {
             lead_bytes: dice.pick(&[50, 256]),
             leads_until_trusted: dice.pick(&[0, 2]),
         };
+        let buffered_bytes = geometry.push_limit_bytes.min(geometry.most_buffered_bytes);
         let mut messages = Vec::new();
         let mut timed = Vec::new();
         // No buffer lies at address zero.
@@ -94,7 +96,7 @@ impl Plan {
             let length = dice.below(longest);
             let manner = match dice.below(10) {
                 0 => Manner::Confirmed,
-                1 if length <= geometry.push_limit_bytes => Manner::Stray,
+                1 if length <= buffered_bytes => Manner::Stray,
                 2..6 if length <= geometry.least_fragment_bytes => Manner::Injected,
                 _ => Manner::Plain,
             };
@@ -110,9 +112,8 @@ impl Plan {
                 *earliest = (sent + dice.below(2 * spread) - spread).max(*earliest);
                 let ready = sent.max(*earliest) + 1;
                 timed.push((*earliest, to, Step::Receive(number)));
-                // A message that could be pushed is sent whether or not its receive is posted.
-                let is_buffered =
-                    manner != Manner::Confirmed && length <= geometry.push_limit_bytes;
+                // A short message is sent whether or not its receive is posted.
+                let is_buffered = manner != Manner::Confirmed && length <= buffered_bytes;
                 let sendable = if is_buffered { sent + 1 } else { ready };
                 timed.push((sendable + dice.below(spread), from, Step::AwaitSend(number)));
                 timed.push((ready + dice.below(spread), to, Step::AwaitReceive(number)));
