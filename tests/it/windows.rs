@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
+use crate::commands::directories::SmallDisk;
 use crate::harness::{Flavor, Job, Launch, Mpi, Site, program_source};
 use crate::hosts::{seats, take_down};
 
@@ -90,6 +91,39 @@ fn ranks_that_share_memory_move_together(mpi: &Mpi) {
     let job = site.resume(&["--hosts", "d:3,e:2"]);
     assert_eq!(seats(&job.wait_running()), "d d d d e");
     finish(job, "0 0 2 2 4\n");
+}
+
+#[test]
+fn the_first_estimate_of_disk_space_counts_a_window_once() {
+    let (mpi, site) = (need!(Flavor::OpenMpi4), Site::new());
+    let Some(_disk) = SmallDisk::mount(&site, 32) else { return };
+    let job = neighbours(&mpi, &site, 48).start();
+    job.wait_at("filled");
+    let refusal = site.ask("checkpoint", &[]).failure().says("the images need ").stderr;
+    let needed = refusal.split("the images need ").nth(1).unwrap().split(" MiB").next().unwrap();
+    assert!((96.0..192.0).contains(&needed.parse::<f64>().unwrap()), "{refusal}");
+}
+
+on_each_mpi!(communicators_and_files_work_as_before);
+fn communicators_and_files_work_as_before(mpi: &Mpi) {
+    let site = Site::new();
+    let launch = site.run(mpi.compile("mpis/features.c")).ranks(3).env("SHARES_NODE", "1");
+    let job = launch.flags(["--shared-windows"]).start();
+    job.wait_at("restore");
+    job.checkpoint();
+    site.forbid_fresh_start();
+    job.kill_and_recover(1);
+    job.open("restore");
+    job.finish().success().prints("intact\n");
+    assert_eq!([site.read("early.txt"), site.read("late.txt")], ["abcABC", "012"]);
+}
+
+mod intel {
+    on_each_mpi!(a_window_is_saved_once_and_shared_again: saved_once = Intel);
+    on_each_mpi!(ranks_that_write_and_make_windows_survive_kills: kills = Intel);
+    on_each_mpi!(ranks_that_share_memory_move_together: moves = Intel);
+    on_each_mpi!(the_flag_turns_itself_on_or_is_asked_for: flag = Intel);
+    on_each_mpi!(a_window_that_nobody_could_share_needs_no_flag: no_flag = Intel);
 }
 
 /// A program whose window is made by a library.

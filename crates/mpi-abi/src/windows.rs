@@ -20,7 +20,8 @@ pub const SETTINGS: [(&str, &str); 6] = [
 
 /// Whether an MPI makes a file at `path` only to share memory through it.
 pub fn is_segment(path: &[u8]) -> bool {
-    const PREFIXES: [&str; 5] = ["osc_sm.", "osc_rdma.", "mpich_shar_", "mpich_shm_", "mpich_vci_"];
+    const PREFIXES: [&str; 6] =
+        ["Intel_MPI_", "osc_sm.", "osc_rdma.", "mpich_shar_", "mpich_shm_", "mpich_vci_"];
     let name = path.strip_prefix(b"/dev/shm/").unwrap_or_default();
     PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }

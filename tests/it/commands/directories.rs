@@ -141,10 +141,10 @@ fn an_unwritable_directory_is_refused() {
 }
 
 /// A small file system on the job directory, where the tests may mount one.
-struct SmallDisk(PathBuf);
+pub struct SmallDisk(PathBuf);
 
 impl SmallDisk {
-    fn mount(site: &Site, mebibytes: u32) -> Option<Self> {
+    pub fn mount(site: &Site, mebibytes: u32) -> Option<Self> {
         let path = site.job_directory();
         fs::create_dir(&path).unwrap();
         let options = format!("size={mebibytes}m,mode=700");

@@ -1,6 +1,6 @@
 //! The commands, and what `belay run` does with endings, signals, streams and job directories.
 
-mod directories;
+pub mod directories;
 mod endings;
 mod streams;
 

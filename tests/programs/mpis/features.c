@@ -21,7 +21,7 @@ static void communicators(void) {
     MPI_Comm_dup(MPI_COMM_WORLD, &made);
     check_and_free(made, ranks);
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &made);
-    check_and_free(made, 1);
+    check_and_free(made, getenv("SHARES_NODE") ? ranks : 1);
     MPI_Comm_group(MPI_COMM_WORLD, &group);
     MPI_Comm_create_group(MPI_COMM_WORLD, group, 5, &made);
     MPI_Group_free(&group);
