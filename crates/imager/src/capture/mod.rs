@@ -73,7 +73,7 @@ pub struct Surroundings<'a> {
     pub segments: &'a [OpenSegment],
 }
 
-/// Memory that the rank shares with others, all of which are parked.
+/// Memory that the rank may share with others, all of which are then parked.
 pub struct OpenSegment {
     pub segment: Segment,
     pub file: Arc<fs::File>,

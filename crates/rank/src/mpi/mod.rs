@@ -13,5 +13,5 @@ mod windows;
 mod yielding;
 
 pub use lifecycle::{has_joined, is_hidden, is_needless_sleep};
-pub use windows::{open_segment, unlink_segment};
+pub use segments::{open_segment, unlink_segment};
 pub use yielding::yield_for;
