@@ -94,6 +94,24 @@ fn ranks_that_share_memory_move_together(mpi: &Mpi) {
 }
 
 #[test]
+fn a_segment_keeps_its_name_and_outlives_the_rank_that_made_it() {
+    let (mpi, site) = (need!(Flavor::OpenMpi4), Site::new());
+    let job = site.run(mpi.compile("windows/halfway.c")).flags(["--shared-windows"]).start();
+    job.wait_at("named");
+    job.checkpoint();
+    site.forbid_fresh_start();
+    job.kill_and_recover(0);
+
+    job.open("named");
+    job.wait_for_output("rank 1 waits at gate outlived");
+    job.wait_until("rank 0 to exit", |status| status.ranks[0].pid.is_none());
+    job.checkpoint();
+    job.kill_and_recover(1);
+    job.open("outlived");
+    job.finish().success().prints("42\n");
+}
+
+#[test]
 fn the_first_estimate_of_disk_space_counts_a_window_once() {
     let (mpi, site) = (need!(Flavor::OpenMpi4), Site::new());
     let Some(_disk) = SmallDisk::mount(&site, 32) else { return };

@@ -71,12 +71,27 @@ static void pass_on(MPI_Win mail, uint64_t round) {
         CHECK(in[index] == pattern(previous, round + index));
 }
 
+// In a window of the whole job, the MPI shares memory on a node and sends messages between nodes.
+static void add_to_everyone(MPI_Win window, const uint64_t *total, uint64_t round) {
+    uint64_t one = 1;
+    MPI_Win_fence(0, window);
+    for (int target = 0; target < ranks; target++)
+        MPI_Accumulate(&one, 1, MPI_UINT64_T, target, 0, 1, MPI_UINT64_T, MPI_SUM, window);
+    MPI_Win_fence(0, window);
+    CHECK(*total == round * ranks);
+}
+
 // The shared counts match the private ones only if all were saved at the same moment.
 static void churn(void) {
     MPI_Win counts = allocate(2), mail = allocate(2 * MESSAGE_WORDS);
     _Atomic uint64_t *shared = part(counts, 0);
     if (place == 0)
         shared[0] = shared[1] = 0;
+    MPI_Win allocated, created;
+    uint64_t *total, own_total = 0;
+    MPI_Win_allocate(8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &total, &allocated);
+    MPI_Win_create(&own_total, 8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &created);
+    *total = 0;
     meet(counts);
     check_that_nothing_in_dev_shm_is_mapped();
     arrive("churning");
@@ -89,10 +104,14 @@ static void churn(void) {
         CHECK(shared[0] == round * places * TICKS && shared[1] == round * places);
         use_a_new_window(round);
         pass_on(mail, round);
+        add_to_everyone(allocated, total, round);
+        add_to_everyone(created, &own_total, round);
         is_over = is_open("churning");
         MPI_Bcast(&is_over, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
         meet(counts);
     }
+    MPI_Win_free(&created);
+    MPI_Win_free(&allocated);
     release(mail);
     release(counts);
 }
