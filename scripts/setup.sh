@@ -61,7 +61,7 @@ need_rust() {
 
 # What `belay run` needs to run a C program on the distribution's Open MPI.
 need_open_mpi() {
-    need_packages openmpi-bin libopenmpi-dev libfabric1
+    need_packages openmpi-bin libopenmpi-dev libfabric1 libfabric-dev
 }
 
 # need_mpich_suite DIRECTORY: MPICH's test suite, from the source of the distribution's package.

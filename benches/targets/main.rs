@@ -13,6 +13,7 @@ mod launching;
 mod messages;
 mod nas;
 mod nodes;
+mod offload;
 mod osu;
 mod peers;
 mod samples;
@@ -42,6 +43,8 @@ enum Benchmark {
     Peers,
     /// Latency, bandwidth and message rate over TCP, beside Open MPI's own
     Tcp,
+    /// The same over the offload link, beside the provider under it
+    Offload,
     /// LAMMPS between checkpoints
     Lammps,
     /// HPC Challenge between checkpoints
@@ -171,6 +174,7 @@ fn main() {
             Benchmark::Nas => nas::run(&options),
             Benchmark::Peers => peers::run(&options),
             Benchmark::Tcp => tcp::run(&options),
+            Benchmark::Offload => offload::run(&options),
             Benchmark::Lammps => applications::lammps(&options),
             Benchmark::Hpcc => applications::hpcc(&options),
             Benchmark::Checkpoint => checkpoint::lost_time(&options),

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use belay_control::link::Link;
 use belay_supervisor::{Check, Verdict, examine};
 use clap::Args;
 
@@ -23,14 +24,17 @@ pub struct Arguments {
     /// Check the program on the MPI installed there, as `belay run --mpi` would run it
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
+    /// Check this link between nodes, as `belay run --link` would use it
+    #[arg(long, default_value_t)]
+    link: Link,
     #[command(flatten)]
     hosts: placing::Hosts,
     #[command(flatten)]
     format: Format,
 }
 
-pub fn run(Arguments { command, mpi, hosts, format }: Arguments) -> Outcome {
-    let findings = examine(&command, mpi.as_deref(), &hosts.into(), &PAYLOAD);
+pub fn run(Arguments { command, mpi, link, hosts, format }: Arguments) -> Outcome {
+    let findings = examine(&command, mpi.as_deref(), &link, &hosts.into(), &PAYLOAD);
     format.print(&findings, |findings| findings.checks.iter().map(describe).collect())?;
     Ok(if findings.protected { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

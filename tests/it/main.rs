@@ -13,6 +13,7 @@ mod limits;
 mod messages;
 mod mpis;
 mod nodes;
+mod offload;
 mod one_sided;
 mod recovery;
 mod slurm;

@@ -28,7 +28,9 @@ impl Node<'_> {
             Err(problem) => return self.unusable(from, problem, false),
         }
         environment::make_temporary_directory(&self.job);
-        self.make_offer(from, move |node, offer| node.meet(offer, ranks, from));
+        self.choose_link(from, move |node| {
+            node.make_offer(from, move |node, offer| node.meet(offer, ranks, from));
+        });
     }
 
     fn meet(&mut self, offer: Option<Offer>, ranks: Vec<Rank>, from: Epoch) {
@@ -69,7 +71,10 @@ impl Node<'_> {
         let pooled: Vec<_> =
             seats.flat_map(|seat| (0..seat.ranks.len()).map(move |at| (seat, at))).collect();
         let shares = binding::share_out(cores, pooled.len());
-        incarnation.wiring.placement.shares_cores |= pooled.len() > cores.concat().len();
+        // The offload link has a thread on each node, for which waiting ranks must make way.
+        let agents = pools.iter().filter(|(_, pool)| Some(pool) == own).count();
+        let threads = pooled.len() + if incarnation.wiring.is_offloaded() { agents } else { 0 };
+        incarnation.wiring.placement.shares_cores |= threads > cores.concat().len();
         let here = pooled.into_iter().zip(shares).filter(|((seat, _), _)| seat.node == self.id);
         self.places = here
             .map(|((seat, local_rank), share)| {

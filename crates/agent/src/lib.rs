@@ -17,6 +17,7 @@ mod launch;
 mod mailbox;
 mod memory;
 mod node;
+mod offload;
 mod open_files;
 mod processes;
 mod recovery;
@@ -47,6 +48,8 @@ pub fn run() -> ExitCode {
         eprintln!("belay: `belay agent` is started by `belay run`, not by hand");
         return ExitCode::FAILURE;
     };
+    // SAFETY: no thread has been started yet.
+    unsafe { offload::adopt_settings(&job) };
     match Node::new(job, id, &supervisor).and_then(|mut node| node.serve()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(problem) => {

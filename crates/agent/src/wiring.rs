@@ -8,8 +8,9 @@ use belay_control::node::Event;
 use belay_control::parked::MESSAGE_BYTES;
 use belay_control::rank::Placement;
 use belay_control::seating::Seating;
-use belay_control::{NodeId, Problem, Rank, packet};
+use belay_control::{Epoch, NodeId, Problem, Rank, packet};
 use belay_net::{Address, Reach};
+use belay_offload::{Running, has_rdma_device};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use crate::calls::{Caller, Listeners};
@@ -22,9 +23,19 @@ pub struct Wiring {
     /// The node's ranks, in the order of their segments.
     neighbours: Vec<Rank>,
     shared_memory: Arc<OwnedFd>,
-    /// Absent while no pair of ranks needs TCP.
+    /// Absent while no pair of ranks needs a connection.
     switchboard: Option<Switchboard>,
     _listeners: Listeners,
+}
+
+impl Wiring {
+    pub fn offload(&mut self, link: Running) -> io::Result<()> {
+        self.switchboard.as_mut().map_or(Ok(()), |switchboard| switchboard.offload(link))
+    }
+
+    pub fn is_offloaded(&self) -> bool {
+        self.switchboard.as_ref().is_some_and(Switchboard::is_offloaded)
+    }
 }
 
 impl Node<'_> {
@@ -59,42 +70,67 @@ impl Node<'_> {
             _listeners: listeners,
         };
         if seating.seats.len() > 1 || !placement.shares_memory {
-            if let belay_control::link::Link::Offload(_) = self.job.link {
-                return Err(Problem::new("this build has no offload link").hint("use --link tcp"));
-            }
             let switchboard = self.open_switchboard(&wiring, &seating);
             wiring.switchboard = Some(switchboard.map_err(cannot("listen for other nodes"))?);
         }
         Ok(Incarnation { wiring, exited, seating })
     }
 
-    fn open_switchboard(&mut self, wiring: &Wiring, seating: &Seating) -> io::Result<Switchboard> {
+    fn open_switchboard(&self, wiring: &Wiring, seating: &Seating) -> io::Result<Switchboard> {
         let (memory, neighbours) = (wiring.shared_memory.clone(), wiring.neighbours.clone());
-        let (ranks, mailbox, launch) = (self.job.ranks, self.mailbox.clone(), self.launches);
+        let ranks = self.job.ranks;
         let charter = Charter {
             secret: self.job.secret,
             seating: seating.clone(),
             closed_in: Box::new(move |rank| {
                 belay_fabric::closed_in(&*memory, ranks, neighbours.binary_search(&rank).ok()?)
             }),
-            tell: Box::new(move |event| {
-                mailbox.post(move |node| {
-                    if node.launches == launch && node.incarnation.is_some() {
-                        node.tell(event);
-                    }
-                });
-            }),
+            tell: Box::new(self.teller()),
         };
         let reach = Reach::among(seating.seats.iter().map(|seat| &*seat.host));
-        let switchboard = Switchboard::open(charter, &wiring.neighbours, reach)?;
-        let address = switchboard.address().clone();
-        self.gather("switchboard", Some(address), |node, doors| node.start_switchboard(doors));
-        Ok(switchboard)
+        Switchboard::open(charter, &wiring.neighbours, reach)
+    }
+
+    /// Lets another thread tell the supervisor something, while this incarnation lasts.
+    pub fn teller(&self) -> impl Fn(Event) + Send + Sync + use<> {
+        let (mailbox, launch) = (self.mailbox.clone(), self.launches);
+        move |event| {
+            mailbox.post(move |node| {
+                if node.launches == launch && node.incarnation.is_some() {
+                    node.tell(event);
+                }
+            });
+        }
+    }
+
+    fn switchboard(&self) -> Option<&Switchboard> {
+        self.incarnation.as_ref()?.wiring.switchboard.as_ref()
+    }
+
+    /// Goes on with `next` once the nodes know each other's doors, and what carries their messages.
+    pub fn choose_link(&mut self, from: Epoch, next: impl FnOnce(&mut Node<'_>) + Send + 'static) {
+        let Some(own) = self.switchboard().map(|it| it.address().clone()) else {
+            return next(self);
+        };
+        let part = (own.clone(), has_rdma_device());
+        self.share("switchboard".into(), part, move |node, parts| {
+            let has_device = parts.iter().any(|(_, (_, has_device))| *has_device);
+            let doors: Vec<_> = parts.into_iter().map(|(node, (door, _))| (node, door)).collect();
+            let ip = own.best_for(doors.iter().map(|(_, door)| door));
+            let next = move |node: &mut Node<'_>| {
+                node.start_switchboard(doors);
+                next(node);
+            };
+            if belay_offload::tries_offload(&node.job.link, has_device) {
+                node.try_offload(ip, from, Box::new(next));
+            } else {
+                next(node);
+            }
+        });
     }
 
     fn start_switchboard(&mut self, doors: Vec<(NodeId, Address)>) {
-        let switchboard = self.incarnation.as_ref().and_then(|it| it.wiring.switchboard.as_ref());
-        if let Some(Err(error)) = switchboard.map(|switchboard| switchboard.start(doors)) {
+        if let Some(Err(error)) = self.switchboard().map(|switchboard| switchboard.start(doors)) {
             self.tell(Event::Fatal(cannot("start the threads that connect ranks")(error)));
         }
     }

@@ -21,7 +21,10 @@ pub struct Dial {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    /// With the socket. It also comes when the peer has dialled.
+    /// The first answer, if the connections go over the offload link. With the node's dock, the
+    /// agent's bell and the rank's alarm.
+    Offloaded { berths: u32, place: u32 },
+    /// With the socket, unless the link is offloaded. It also comes when the peer has dialled.
     Connected { peer: Rank, edition: Edition },
     /// The peer closed its last endpoint in this epoch, and its process has ended.
     Departed { peer: Rank, epoch: Epoch },

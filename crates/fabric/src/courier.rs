@@ -139,7 +139,7 @@ impl Node {
     }
 
     /// A poll that says nothing of how idle the program is.
-    fn progress_unasked(&mut self) -> bool {
+    pub fn progress_unasked(&mut self) -> bool {
         self.engine.progress(&mut self.link)
             | (self.link.sockets.watch().is_some() && self.serve_sockets(false))
     }
@@ -159,6 +159,9 @@ impl Node {
         self.link.sockets.place_calls();
         self.apply_changes(true);
         self.write_sockets();
+        if self.link.sockets.offload.is_used() {
+            self.run_offload_errands();
+        }
         self.link.wake_own_threads();
     }
 }

@@ -13,7 +13,7 @@ mod objects;
 mod processor;
 mod rma;
 mod settings;
-mod sys;
+pub mod sys;
 mod tables;
 mod traffic;
 
@@ -26,6 +26,7 @@ use belay_control::{Epoch, Rank};
 use belay_protocol::Layout;
 
 pub use idle::{sleep_lightly, yield_processor};
+pub use link::dock;
 pub use node::{is_in_use, request_snapshot};
 pub use settings::allows_shared_memory;
 

@@ -60,6 +60,19 @@ impl Pace {
         Self { bursts: vec![Burst::default(); ranks], ..Self::default() }
     }
 
+    pub fn count_poll(&mut self) {
+        self.polls += 1;
+    }
+
+    /// If so, the look counts as taken.
+    pub fn is_look_due(&mut self, now: Duration, interval: Duration) -> bool {
+        let is_due = now >= self.looked_at + interval;
+        if is_due {
+            self.looked_at = now;
+        }
+        is_due
+    }
+
     /// The clock starts afresh in a restored process. Does not allocate.
     pub fn restart(&mut self) {
         self.bursts.fill(Burst::default());
@@ -103,6 +116,11 @@ impl Node {
     /// Writes all that the sockets take, and says whether they took anything.
     pub fn write_sockets(&mut self) -> bool {
         let moved = self.engine.transmit(&mut self.link);
+        // The agent raises the alarm for room only if the rank has found none.
+        while self.link.sockets.offload.is_used()
+            && self.engine.has_untransmitted()
+            && self.engine.transmit(&mut self.link)
+        {}
         if self.pace.held_bytes.take().is_some() {
             self.link.sockets.watch().inspect(|watch| watch.set_timer(Duration::ZERO));
         }
@@ -113,6 +131,9 @@ impl Node {
     /// The sockets' part of a poll, in which shared memory `has_moved` or not.
     #[inline(never)]
     pub fn serve_sockets(&mut self, has_moved: bool) -> bool {
+        if self.link.sockets.offload.is_used() {
+            return self.serve_offload();
+        }
         let mut moved = self.engine.has_untransmitted() && self.write_sockets();
         let pace = &mut self.pace;
         pace.polls += 1;
@@ -124,11 +145,8 @@ impl Node {
         if std::mem::take(&mut pace.frames_came) {
             pace.memory_busy_until = now + BUSY_SPELL;
         }
-        if !self.engine.owes_acknowledgements() {
-            pace.owing_since = None;
-        } else if now >= *pace.owing_since.get_or_insert(now) + ACKNOWLEDGEMENT_DELAY {
-            self.engine.acknowledge();
-        }
+        self.acknowledge_if_due(now);
+        let pace = &mut self.pace;
         let is_memory_busy = now < pace.memory_busy_until;
         let is_lone = !is_memory_busy && self.link.sockets.open() == 1;
         let is_due =
@@ -144,6 +162,15 @@ impl Node {
         };
         self.apply_changes(false);
         moved | (self.engine.has_untransmitted() && self.write_sockets())
+    }
+
+    #[inline]
+    pub fn acknowledge_if_due(&mut self, now: Duration) {
+        if !self.engine.owes_acknowledgements() {
+            self.pace.owing_since = None;
+        } else if now >= *self.pace.owing_since.get_or_insert(now) + ACKNOWLEDGEMENT_DELAY {
+            self.engine.acknowledge();
+        }
     }
 
     fn read_sockets(&mut self) -> bool {
@@ -197,6 +224,9 @@ impl Node {
         if self.engine.owes_acknowledgements() {
             self.engine.acknowledge();
             self.write_sockets();
+        }
+        if self.link.sockets.offload.is_used() {
+            return self.link.sockets.offload.want_alarm(true);
         }
         self.link.sockets.watch().inspect(|watch| watch.relay_traffic());
     }

@@ -10,6 +10,8 @@ mod door;
 mod interfaces;
 mod proof;
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use serde::{Deserialize, Serialize};
 
 pub use dial::{DialError, Patience, dial, expect_kernel};
@@ -24,6 +26,15 @@ pub struct Address {
     port: u16,
     /// Empty for a door that listens on loopback.
     interfaces: Vec<interfaces::Interface>,
+}
+
+impl Address {
+    /// Of this door's addresses, the one that the first of `callers` on another host tries first.
+    pub fn best_for<'a>(&self, callers: impl IntoIterator<Item = &'a Self>) -> IpAddr {
+        let routes =
+            callers.into_iter().map(|it| interfaces::routes(&it.interfaces, &self.interfaces));
+        routes.flatten().find(|ip| !ip.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{env, fs, io};
 
 use belay_control::Problem;
+use belay_control::link::Link;
 use belay_mpi_abi::{Library, installed_mpis, named_mpi, plan_launch};
 use procfs::{Current, Meminfo};
 use rustix::process::{Resource, getrlimit, virtual_memory_map_config_struct_size};
@@ -56,6 +57,7 @@ impl Check {
 pub fn examine(
     command: &[OsString],
     mpi: Option<&Path>,
+    link: &Link,
     placing: &Placing,
     payload: &Payload,
 ) -> Findings {
@@ -64,11 +66,13 @@ pub fn examine(
     let extracted = payload.extract();
     let unpacked =
         extracted.clone().map(|directory| format!("unpacked in {}", directory.display()));
+    let without_link = if *link == Link::Auto { Verdict::Warning } else { Verdict::Failed };
     let mut checks = vec![
         Check::new("restore", Verdict::Failed, restore()),
         Check::new("library", Verdict::Failed, unpacked),
         Check::new("direct copies", Verdict::Warning, direct_copies()),
         Check::new("memory", Verdict::Warning, memory()),
+        Check::new("link", without_link, belay_offload::describe(link, &environment)),
     ];
 
     let installed = installed_mpis(&environment, &here);

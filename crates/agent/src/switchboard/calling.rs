@@ -70,7 +70,7 @@ impl Exchange {
         let (line, peer) = (&self.lines[&call.from], call.to);
         match outcome {
             Outcome::Connected => line.hand_over(peer, call.edition, &socket)?,
-            Outcome::Departed(epoch) => line.tell(Answer::Departed { peer, epoch }, None)?,
+            Outcome::Departed(epoch) => line.tell(Answer::Departed { peer, epoch }, &[])?,
             Outcome::Dead => {}
         }
         Ok(())

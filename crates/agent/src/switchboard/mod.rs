@@ -1,14 +1,15 @@
 //! Makes the TCP connections between ranks, so that no rank listens or proves the secret.
 //!
 //! A rank asks over its [line](belay_control::line). Its agent dials the peer's agent, and each
-//! hands its end to its rank. A door lasts for one incarnation, so no other's call gets in.
+//! hands its end to its rank. A door lasts for one incarnation, so no other's call gets in. Under
+//! the offload link a call goes the same way, but the ranks get only its edition.
 
 mod calling;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
@@ -19,6 +20,7 @@ use belay_control::node::{Event, Secret};
 use belay_control::seating::Seating;
 use belay_control::{Epoch, NodeId, Rank, packet, stream};
 use belay_net::{Address, Door, Reach};
+use belay_offload::Running;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,7 @@ pub struct Switchboard {
     door: Door,
     /// The ranks' ends, until they come for them. What is handed over meanwhile waits in there.
     unclaimed: BTreeMap<Rank, OwnedFd>,
+    offload: Option<Running>,
 }
 
 struct Exchange {
@@ -53,6 +56,7 @@ struct Line {
     socket: OwnedFd,
     /// The latest connection to each peer that the rank has been given.
     editions: Mutex<HashMap<Rank, Edition>>,
+    is_offloaded: AtomicBool,
 }
 
 /// What the dialling agent says first.
@@ -79,7 +83,8 @@ impl Switchboard {
             let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
             let (socket, theirs) = net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
             rustix::io::ioctl_fionbio(&theirs, true)?;
-            lines.insert(rank, Line { socket, editions: Mutex::default() });
+            let (editions, is_offloaded) = Default::default();
+            lines.insert(rank, Line { socket, editions, is_offloaded });
             unclaimed.insert(rank, theirs);
         }
         let (is_over, has_warned) = Default::default();
@@ -87,7 +92,23 @@ impl Switchboard {
         let answering = exchange.clone();
         // The caller tries again after any error.
         let answer = move |socket| drop(answering.answer(socket));
-        Ok(Self { door: Door::open(&exchange.charter.secret, reach, answer)?, exchange, unclaimed })
+        let door = Door::open(&exchange.charter.secret, reach, answer)?;
+        Ok(Self { door, exchange, unclaimed, offload: None })
+    }
+
+    /// Before any rank of the job has been started.
+    pub fn offload(&mut self, link: Running) -> io::Result<()> {
+        let berths = self.exchange.lines.len().try_into().map_err(|_| Errno::RANGE)?;
+        for (place, line) in (0..).zip(self.exchange.lines.values()) {
+            line.is_offloaded.store(true, Ordering::Release);
+            line.tell(Answer::Offloaded { berths, place }, &link.descriptors(place as usize))?;
+        }
+        self.offload = Some(link);
+        Ok(())
+    }
+
+    pub fn is_offloaded(&self) -> bool {
+        self.offload.is_some()
     }
 
     pub fn address(&self) -> &Address {
@@ -101,9 +122,14 @@ impl Switchboard {
     /// Starts to serve the ranks' calls, which have waited in their lines until now.
     pub fn start(&self, doors: Vec<(NodeId, Address)>) -> io::Result<()> {
         let doors = Arc::new(BTreeMap::from_iter(doors));
-        self.exchange.lines.keys().try_for_each(|&rank| {
+        self.exchange.lines.keys().enumerate().try_for_each(|(place, &rank)| {
             let (exchange, doors) = (self.exchange.clone(), doors.clone());
-            thread::Builder::new().spawn(move || exchange.serve(rank, &doors)).map(drop)
+            let farewell = self.offload.as_ref().map(|link| link.farewell(place));
+            let serve = move || {
+                exchange.serve(rank, &doors);
+                farewell.map(|farewell| farewell())
+            };
+            thread::Builder::new().spawn(serve).map(drop)
         })
     }
 }
@@ -140,16 +166,16 @@ impl Line {
         crate::calls::has_hung_up(&self.socket)
     }
 
-    fn tell(&self, answer: Answer, socket: Option<&TcpStream>) -> io::Result<()> {
-        let attached = socket.map(AsFd::as_fd);
-        packet::send(&self.socket, &mut [0; MESSAGE_BYTES], &answer, attached.as_slice())
+    fn tell(&self, answer: Answer, attached: &[BorrowedFd<'_>]) -> io::Result<()> {
+        packet::send(&self.socket, &mut [0; MESSAGE_BYTES], &answer, attached)
     }
 
     fn hand_over(&self, peer: Rank, edition: Edition, socket: &TcpStream) -> io::Result<()> {
         let limit = u32::try_from(STALL_LIMIT.as_millis()).map_err(|_| Errno::RANGE)?;
         sockopt::set_tcp_user_timeout(socket, limit)?;
         avoid_pacing(socket);
-        self.tell(Answer::Connected { peer, edition }, Some(socket))?;
+        let attached = (!self.is_offloaded.load(Ordering::Acquire)).then(|| socket.as_fd());
+        self.tell(Answer::Connected { peer, edition }, attached.as_slice())?;
         let mut editions = self.editions();
         let latest = editions.entry(peer).or_default();
         *latest = edition.max(*latest);

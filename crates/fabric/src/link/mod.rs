@@ -3,6 +3,7 @@
 mod ancestry;
 mod board;
 mod machine;
+mod offload;
 mod process;
 mod standalone;
 mod tcp;
@@ -16,6 +17,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 pub use board::{Bell, Nap};
+pub use offload::dock;
 pub use process::now;
 pub use tcp::{Change, Source};
 

@@ -1,4 +1,5 @@
-//! The TCP link: a rank's connections, which its agent makes and hands over the line.
+//! A rank's connections, which its agent makes and hands over the line: each a TCP socket, or else
+//! a stream of the [offload link](super::offload).
 
 mod socket;
 mod watch;
@@ -15,6 +16,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::socket::Break;
 pub use self::watch::{Source, Watch};
+use super::offload::dock::Dock;
+use super::offload::{Mooring, Offload};
 
 /// Each connection beyond this many raises the limit on open files, so the program keeps its share.
 const FREE_CONNECTIONS: usize = 64;
@@ -23,6 +26,7 @@ const FREE_CONNECTIONS: usize = 64;
 pub struct Sockets {
     /// Absent while all peers share this node's memory.
     watch: Option<Watch>,
+    pub offload: Offload,
     connections: Vec<Connection>,
     /// The peers whose calls the line has had no room for.
     to_dial: VecDeque<Peer>,
@@ -55,6 +59,7 @@ impl Sockets {
     pub fn rewire(&mut self, line: Option<OwnedFd>) -> Result<(), Errno> {
         std::mem::forget(self.watch.take());
         self.connections.iter_mut().map(std::mem::take).for_each(std::mem::forget);
+        self.offload.rewire();
         self.to_dial.clear();
         self.broken.clear();
         self.open = 0;
@@ -73,8 +78,9 @@ impl Sockets {
 
     pub fn owns(&self, descriptor: RawFd) -> bool {
         let sockets = self.connections.iter().flat_map(|connection| &connection.socket);
-        let mut all = self.watch.iter().flat_map(Watch::descriptors).chain(sockets);
-        all.any(|own| own.as_raw_fd() == descriptor)
+        let others =
+            self.watch.iter().flat_map(Watch::descriptors).chain(self.offload.descriptors());
+        others.chain(sockets).any(|own| own.as_raw_fd() == descriptor)
     }
 
     pub fn dial(&mut self, peer: Peer) {
@@ -87,7 +93,7 @@ impl Sockets {
     pub fn place_calls(&mut self) {
         let Some(watch) = &self.watch else { return };
         while let Some(&peer) = self.to_dial.front() {
-            let after = self.connections[peer].edition;
+            let after = self.connections[peer].edition.max(self.offload.edition(peer));
             let dial = Dial { peer: u32::try_from(peer).expect("it is a rank"), after };
             if packet::send(watch.line(), &mut [0; MESSAGE_BYTES], &dial, &[]).is_err() {
                 return;
@@ -98,11 +104,17 @@ impl Sockets {
 
     #[inline]
     pub fn transmit(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        if self.offload.is_used() {
+            return self.offload.transmit(peer, parts);
+        }
         self.use_socket(peer, |socket| socket::transmit(socket, parts))
     }
 
     #[inline]
     pub fn collect(&mut self, peer: Peer, parts: &[Region]) -> usize {
+        if self.offload.is_used() {
+            return self.offload.collect(peer, parts);
+        }
         self.use_socket(peer, |socket| socket::collect(socket, parts))
     }
 
@@ -138,15 +150,36 @@ impl Sockets {
     pub fn next_change(&mut self, asks_line: bool) -> Option<Change> {
         match self.broken.pop() {
             Some((peer, how)) => Some(Change::Disconnected { peer, by_peer: how == Break::ByPeer }),
-            None if asks_line => self.next_answer(),
-            None => None,
+            None => self.next_of_offload().or_else(|| asks_line.then(|| self.next_answer())?),
         }
+    }
+
+    #[inline]
+    fn next_of_offload(&mut self) -> Option<Change> {
+        let change = self.offload.next_change()?;
+        if let Change::Connected(peer) = change {
+            self.connections[peer].is_dialling = false;
+        }
+        Some(change)
     }
 
     fn next_answer(&mut self) -> Option<Change> {
         loop {
-            let (line, mut socket) = (self.watch.as_ref()?.line(), None);
-            match packet::receive(line, &mut [0; MESSAGE_BYTES], |it| socket = Some(it)) {
+            let (line, mut attached) = (self.watch.as_ref()?.line(), [None, None, None]);
+            let mut places = attached.iter_mut();
+            let keep = |descriptor| places.next().map_or((), |place| *place = Some(descriptor));
+            let answer = packet::receive(line, &mut [0; MESSAGE_BYTES], keep);
+            let [socket, bell, alarm] = attached;
+            match answer {
+                Ok(Answer::Offloaded { berths, place }) => {
+                    self.moor(socket?, [berths, place].map(|it| it as usize), bell?, alarm?);
+                }
+                Ok(Answer::Connected { peer, edition }) if self.offload.is_used() => {
+                    self.offload.adopt(peer as usize, edition);
+                    if let Some(change) = self.next_of_offload() {
+                        return Some(change);
+                    }
+                }
                 Ok(Answer::Departed { peer, epoch }) => {
                     self.connections[peer as usize].is_dialling = false;
                     return Some(Change::Departed(peer as usize, epoch));
@@ -169,6 +202,19 @@ impl Sockets {
                 // The agent has gone, and this process is about to.
                 Err(_) => return None,
             }
+        }
+    }
+
+    fn moor(&mut self, dock: OwnedFd, [berths, place]: [usize; 2], bell: OwnedFd, alarm: OwnedFd) {
+        let watched = self.watch.iter().try_for_each(|watch| watch.add_alarm(&alarm));
+        match watched.and_then(|()| Dock::map(dock, berths)) {
+            Ok(dock) => {
+                self.offload.moor(Mooring::new(dock, place, bell, alarm), self.connections.len())
+            }
+            Err(error) => crate::give_up(format_args!(
+                "a rank cannot map the buffers of the offload link: {error}\n\
+                 hint: raise `ulimit -v`, or use `--link tcp`"
+            )),
         }
     }
 

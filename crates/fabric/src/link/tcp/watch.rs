@@ -30,10 +30,11 @@ pub enum Source {
     Line,
     Timer,
     Traffic,
+    Agent,
 }
 
 impl Source {
-    const OTHERS: [Self; 3] = [Self::Line, Self::Timer, Self::Traffic];
+    const OTHERS: [Self; 4] = [Self::Line, Self::Timer, Self::Traffic, Self::Agent];
 
     fn data(self) -> EventData {
         let number = match self {
@@ -83,6 +84,11 @@ impl Watch {
         let data = Source::Socket(peer).data();
         epoll::add(&self.traffic, socket, data, EventFlags::IN)?;
         epoll::add(&self.alarms, socket, data, EventFlags::OUT | EventFlags::ET)
+    }
+
+    /// The agent's event counter for the offload link. Each count is an edge, so none is read.
+    pub fn add_alarm(&self, counter: &OwnedFd) -> Result<(), Errno> {
+        epoll::add(&self.alarms, counter, Source::Agent.data(), EventFlags::IN | EventFlags::ET)
     }
 
     pub fn remove(&self, socket: &OwnedFd) {
