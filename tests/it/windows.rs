@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 
 use crate::commands::directories::SmallDisk;
-use crate::harness::{Flavor, Job, Launch, Mpi, Site, program_source};
+use crate::harness::{Flavor, Job, Launch, Mpi, PATIENCE, Site, program_source};
 use crate::hosts::{seats, take_down};
 
 const TURNED_ON: &str = "calls MPI_Win_allocate_shared, so --shared-windows is on";
@@ -102,9 +102,10 @@ fn a_segment_keeps_its_name_and_outlives_the_rank_that_made_it() {
     site.forbid_fresh_start();
     job.kill_and_recover(0);
 
+    let maker = job.rank_process(0).unwrap();
     job.open("named");
     job.wait_for_output("rank 1 waits at gate outlived");
-    job.wait_until("rank 0 to exit", |status| status.ranks[0].pid.is_none());
+    assert!(maker.ends_within(PATIENCE));
     job.checkpoint();
     job.kill_and_recover(1);
     job.open("outlived");
