@@ -32,7 +32,7 @@ enum Again {
 struct Options {
     /// What to run; by default, everything
     areas: Vec<Area>,
-    #[arg(long, default_value = "mpich5", value_parser = Flavor::SUPPORTED.map(Flavor::name))]
+    #[arg(long, default_value = "mpich5", value_parser = Flavor::WITH_INTEL.map(Flavor::name))]
     mpi: String,
     /// Only tests whose name contains one of these, such as "coll/allred 4"
     #[arg(long, value_name = "TEXT")]
@@ -101,7 +101,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let started = Instant::now();
-    let flavor = Flavor::SUPPORTED.into_iter().find(|flavor| flavor.name() == options.mpi);
+    let flavor = Flavor::WITH_INTEL.into_iter().find(|flavor| flavor.name() == options.mpi);
     let (Some(suite), Some(mpi)) = (Suite::find(), flavor.and_then(Mpi::find)) else {
         eprintln!("hint: scripts/test installs it");
         return ExitCode::FAILURE;

@@ -11,7 +11,7 @@ pub fn run(options: &Options) {
         "Kills survived with the right answer, by what the job was doing",
         &["", "starting", "computing", "checkpointing", "recovering", "all", "seconds"],
     );
-    for mpi in options.mpis_or(&Flavor::CAMPAIGNED) {
+    for mpi in options.mpis_or(&Flavor::WITH_INTEL) {
         let began = Instant::now();
         let tally = campaign::run(&mpi, options.seed, options.kills);
         let [starting, computing, checkpointing, recovering] =

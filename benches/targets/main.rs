@@ -80,7 +80,7 @@ struct Options {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// Use only this MPI
-    #[arg(long, value_parser = Flavor::CAMPAIGNED.map(Flavor::name))]
+    #[arg(long, value_parser = Flavor::WITH_INTEL.map(Flavor::name))]
     mpi: Option<String>,
     /// Only these patterns in `messages`, `huge`, `quick` and `osu`
     #[arg(long, value_delimiter = ',')]
@@ -137,7 +137,7 @@ impl Options {
         let wanted = |flavor: &Flavor| {
             self.mpi.as_ref().map_or(default.contains(flavor), |name| name == flavor.name())
         };
-        Flavor::CAMPAIGNED.into_iter().filter(wanted).filter_map(Mpi::find)
+        Flavor::WITH_INTEL.into_iter().filter(wanted).filter_map(Mpi::find)
     }
 }
 

@@ -30,8 +30,8 @@ pub enum Flavor {
 impl Flavor {
     /// Those that run on Belay's provider.
     pub const SUPPORTED: [Self; 3] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5];
-    /// Those that are put through the kill campaign.
-    pub const CAMPAIGNED: [Self; 4] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5, Self::Intel];
+    /// Intel MPI runs on it too, but gets only a part of the tests.
+    pub const WITH_INTEL: [Self; 4] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5, Self::Intel];
 
     pub fn name(self) -> &'static str {
         match self {
