@@ -9,7 +9,7 @@
 
 enum { GATES = 2 };
 
-static int is_victim, gates_passed;
+static _Atomic int is_victim, gates_passed;
 static long steps, expected_steps, next_stop = LONG_MAX;
 
 static void aim(void) {
@@ -23,7 +23,8 @@ static void hold(void) {
     if (__atomic_exchange_n(&next_stop, LONG_MAX, __ATOMIC_ACQUIRE) == LONG_MAX)
         return;
     int test_errno = errno;
-    numbered_gate(++gates_passed);
+    numbered_gate(gates_passed + 1);
+    gates_passed++;
     errno = test_errno;
     aim();
 }
@@ -62,7 +63,8 @@ int __wrap_MPI_Init_thread(int *count, char ***arguments, int required, int *pro
 // It sums the ranks' errors, so no result can be printed while the victim waits here.
 void __real_MTest_Finalize(int);
 void __wrap_MTest_Finalize(int errors) {
-    for (int gate = 0; gate < GATES; gate++)
+    // Another thread may be the one at a gate.
+    for (; expected_steps > 0 && gates_passed < GATES; usleep(1000))
         hold();
     if (is_victim)
         fprintf(stderr, "rank %d took steps: %ld\n", rank, steps + 1);
