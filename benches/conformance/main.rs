@@ -5,6 +5,7 @@ mod harness;
 mod ledger;
 mod summary;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -69,7 +70,10 @@ impl Options {
         let is_named = |test: &Test| self.only.iter().any(|text| test.name.contains(text));
         let all = areas.iter().flat_map(|&area| suite.tests(area));
         let mut tests: Vec<_> = all.filter(|test| self.only.is_empty() || is_named(test)).collect();
-        tests.sort_by_key(Test::is_heavy);
+        // The cheap ones come first, shuffled, so that part of a run is a fair sample of them.
+        let shuffled =
+            |test: &Test| BuildHasherDefault::<DefaultHasher>::new().hash_one(&test.name);
+        tests.sort_by_key(|test| (test.area == Area::Algorithms, test.is_heavy(), shuffled(test)));
         tests
     }
 
