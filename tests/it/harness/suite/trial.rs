@@ -15,11 +15,12 @@ use super::{Area, Builder, Test};
 const LONG: Duration = Duration::from_secs(1);
 
 /// Shared memory only.
-const OWN_TRANSPORT: [(&str, &str); 5] = [
+const OWN_TRANSPORT: [(&str, &str); 6] = [
     ("MPIR_CVAR_CH4_NETMOD", "ucx"),
     ("UCX_TLS", "self,sm"),
     ("OMPI_MCA_pml", "ob1"),
     ("OMPI_MCA_btl", "self,vader"),
+    ("OMPI_MCA_osc", "^ucx"),
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
 ];
 
@@ -90,7 +91,8 @@ impl Runs<'_> {
         }
         let began = Instant::now();
         let (verdict, own) = match end(self.start_on_own_transport(), self.limit) {
-            Ok(outcome) if passed(&outcome) => {
+            // A warning from the MPI's own transport is no excuse.
+            Ok(outcome) if outcome.status.success() && outcome.stdout.trim() == "No Errors" => {
                 (unexcused, format!("passed in {:.1?}", began.elapsed()))
             }
             Ok(outcome) => (Verdict::FailsOnBoth, outcome.to_string()),
