@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use belay_measure::network;
 use belay_supervisor::{Payload, Request};
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -72,6 +73,8 @@ enum Command {
     Agent,
     #[command(hide = true)]
     Sentinel,
+    #[command(hide = true, name = network::RANK_COMMAND)]
+    MeasuringRank { brief: String },
     #[command(hide = true)]
     Node {
         /// Started by srun
@@ -99,6 +102,7 @@ fn main() -> ExitCode {
             Ok(ExitCode::SUCCESS)
         }
         Command::Sentinel => belay_supervisor::stand_sentinel().map(|()| ExitCode::SUCCESS),
+        Command::MeasuringRank { brief } => network::serve_rank(&brief).map(|()| ExitCode::SUCCESS),
         Command::Agent => Ok(belay_agent::run()),
     };
     outcome.unwrap_or_else(|problem| {

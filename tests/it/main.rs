@@ -10,6 +10,7 @@ mod fabtests;
 mod files;
 mod hosts;
 mod limits;
+mod measure;
 mod messages;
 mod mpis;
 mod nodes;

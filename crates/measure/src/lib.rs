@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod network;
 mod quota;
 pub mod speed;
 

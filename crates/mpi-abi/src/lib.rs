@@ -1,6 +1,6 @@
 //! Recognises MPI libraries and knows their settings.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod container;
 mod elf;
@@ -16,6 +16,8 @@ pub mod settings;
 mod substitute;
 mod surroundings;
 pub mod windows;
+#[allow(unsafe_code, reason = "it calls the MPI")]
+pub mod world;
 
 pub use installed::installed_mpis;
 pub use launch::{Launch, named_mpi, plan_launch};

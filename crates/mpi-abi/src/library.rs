@@ -129,6 +129,11 @@ impl Library {
         self.product.interface().filter(|_| !differs)
     }
 
+    /// Whether its binary interface is Open MPI's or else MPICH's; `None` if it is neither.
+    pub fn is_open_mpi(&self) -> Option<bool> {
+        self.interface().map(|interface| interface == Interface::OpenMpi)
+    }
+
     /// The major and the minor version.
     pub(crate) fn series(&self) -> Option<(u32, u32)> {
         let mut numbers = self.version.as_ref()?.split(|it: char| !it.is_ascii_digit());

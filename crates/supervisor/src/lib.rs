@@ -30,7 +30,7 @@ pub use directory::JobDirectory;
 pub use directory::history::{CheckpointEntry, RecoveryEntry};
 pub use directory::records::RankStatus;
 pub use examine::{Check, Findings, Verdict, examine};
-pub use fleet::{NodeSpeed, Placing, Speeds, measure_speeds, serve_node};
+pub use fleet::{NodeSpeed, Placing, Speeds, measure_speeds, serve_node, working_site};
 pub use inspect::{Cleaned, Report, Status, clean, report, status};
 pub use machine::{Every, Request, State};
 pub use payload::Payload;

@@ -1,26 +1,22 @@
-//! `belay measure`.
+//! `belay measure speed`.
 
 use belay_supervisor::{NodeSpeed, Speeds, measure_speeds};
-use clap::Subcommand;
+use clap::Args;
 
-use super::{Format, Outcome, placing};
 use crate::PAYLOAD;
+use crate::commands::{Format, Outcome, placing};
 
 pub const HELP: &str = "Example:\n  belay measure speed --hosts n[1-4] -n 64";
 
-#[derive(Subcommand)]
-pub enum Quantity {
-    /// Each node's relative speed with all its cores busy, and the ranks that it would get
-    #[command(after_help = HELP)]
-    Speed {
-        #[command(flatten)]
-        placing: placing::Flags,
-        #[command(flatten)]
-        format: Format,
-    },
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    placing: placing::Flags,
+    #[command(flatten)]
+    format: Format,
 }
 
-pub fn run(Quantity::Speed { placing, format }: Quantity) -> Outcome {
+pub fn run(Arguments { placing, format }: Arguments) -> Outcome {
     format.print(&measure_speeds(&placing.hosts.into(), placing.ranks, &PAYLOAD)?, describe)
 }
 
