@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::Signal;
 
-use crate::harness::{Flavor, Job, Launch, Mpi, Process, Site, skip};
+use crate::harness::{Cluster, Flavor, Job, Launch, Mpi, Process, Site, skip};
 use crate::messages::DELIVERED;
 
 const OFFLOAD: [&str; 2] = ["--link", "offload:tcp"];
@@ -120,24 +120,30 @@ fn a_stopped_rank_holds_up_nobody_and_all_keep_to_loopback() {
     job.finish().success();
 }
 
+/// Some versions of libfabric connect again, and with others it takes a rollback.
 #[test]
-fn the_providers_broken_connections_cost_no_rollback() {
+fn the_job_gets_over_a_reset_of_the_providers_connection() {
     let program = need!(Flavor::Mpich5).compile("messages.c");
     let job = on_one_node(Site::new().run(program)).args(["1"]).flags(OFFLOAD).ranks(3).start();
     job.wait_at("0");
-    let mut seen = Vec::new();
-    for _ in 0..2 {
-        let connection = job.wait_for("a new connection", || {
-            let is_new = |it: &TcpStream| !seen.contains(&sockopt::socket_cookie(it).unwrap());
-            sockets(&job.agent()).into_iter().find(|it| it.peer_addr().is_ok() && is_new(it))
-        });
-        seen.push(sockopt::socket_cookie(&connection).unwrap());
+    job.site.forbid_fresh_start();
+    job.checkpoint();
+    for connection in sockets(&job.agent()).into_iter().filter(|it| it.peer_addr().is_ok()) {
         let _ = rustix::net::connect_unspec(connection);
     }
-    let site = job.site.clone();
     job.open("0");
     job.finish().success().prints(DELIVERED);
-    assert_eq!(site.status().restarts, 0);
+}
+
+#[test]
+fn hosts_with_their_own_networks_find_each_other() {
+    let program = need!(Flavor::Mpich5).compile("messages.c");
+    let Some(cluster) = Cluster::with_ssh(2) else { return };
+    let launch = cluster.site().run(program).args(["1"]).flags(OFFLOAD);
+    let job = launch.flags(["--hosts", "n1:1,n2:1"]).start();
+    job.wait_at("0");
+    job.open("0");
+    job.finish().success().prints(DELIVERED);
 }
 
 #[test]

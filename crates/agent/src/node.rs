@@ -71,7 +71,7 @@ pub struct Node<'a> {
     inbox: Inbox,
     children: OwnedFd,
     holds_output: bool,
-    is_orphaned: bool,
+    pub is_orphaned: bool,
 }
 
 pub struct Incarnation {

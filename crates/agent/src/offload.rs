@@ -89,12 +89,20 @@ impl Node<'_> {
     }
 
     fn start_offload(&mut self, port: Port, cards: &[Card]) -> Result<(), Problem> {
-        let tell = self.teller();
+        let (mailbox, launch) = (self.mailbox.clone(), self.launches);
+        // An agent that leaves is replaced, and the job rolls back.
+        let give_up = move |problem| {
+            mailbox.post(move |node| {
+                if node.launches == launch && node.incarnation.is_some() {
+                    node.tell(Event::Notice(problem));
+                    node.is_orphaned = true;
+                }
+            });
+        };
         let Some(incarnation) = &mut self.incarnation else { return Ok(()) };
         let own = incarnation.seating.seats.iter().position(|seat| seat.node == self.id);
         let cards = (cards, own.expect("a node that launches has a seat"));
-        let warn = move |problem| tell(Event::Notice(problem));
-        let running = port.start(&self.job.secret, &incarnation.seating, cards, warn)?;
+        let running = port.start(&self.job.secret, &incarnation.seating, cards, give_up)?;
         incarnation.wiring.offload(running).map_err(crate::cannot("set up the offload link"))
     }
 }

@@ -92,7 +92,7 @@ impl Node<'_> {
     }
 
     /// Lets another thread tell the supervisor something, while this incarnation lasts.
-    pub fn teller(&self) -> impl Fn(Event) + Send + Sync + use<> {
+    fn teller(&self) -> impl Fn(Event) + Send + Sync + use<> {
         let (mailbox, launch) = (self.mailbox.clone(), self.launches);
         move |event| {
             mailbox.post(move |node| {

@@ -97,13 +97,13 @@ impl Port {
     }
 
     /// Takes every node's card in the order of the seats, and this node's place among them.
-    /// `warn` is called if a node cannot be reached for long.
+    /// `give_up` is called if a node cannot be reached for long, and should have the port replaced.
     pub fn start(
         mut self,
         secret: &Secret,
         seating: &Seating,
         (cards, own): (&[Card], usize),
-        warn: impl FnOnce(Problem) + Send + 'static,
+        give_up: impl FnOnce(Problem) + Send + 'static,
     ) -> Result<Running, Problem> {
         let mut neighbours = Vec::new();
         for (Card { name, identity, window, .. }, seat) in cards.iter().zip(&seating.seats) {
@@ -119,7 +119,7 @@ impl Port {
         }
         let Self { endpoint, memory, signals, receives, .. } = self;
         let (departures, departed) = mpsc::channel();
-        let plan = Plan { neighbours, own, receives, departed, warn: Some(Box::new(warn)) };
+        let plan = Plan { neighbours, own, receives, departed, give_up: Some(Box::new(give_up)) };
         let pump = Pump::new(endpoint, signals.clone(), plan);
         // Without the thread the job would hang, while a lost agent is replaced.
         let run = || catch_unwind(AssertUnwindSafe(|| pump.run())).unwrap_or_else(|_| abort());

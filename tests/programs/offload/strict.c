@@ -17,7 +17,8 @@
 enum { SENDS = 6, RECEIVES = 48, MOST_BYTES = 1 << 20, TAGS = 2, PORTS = 1 << 16, COPIES = 12 };
 enum { COPY_BYTES = 512, FAULT_PERIOD = 150, FAULTS = 9 };
 
-#define REAL(name) ((typeof(name) *)dlsym(dlopen("libfabric.so.1", RTLD_NOW | RTLD_DEEPBIND), #name))
+#define REAL(name)                                                                                 \
+    ((typeof(name) *)dlsym(dlopen("libfabric.so.1", RTLD_NOW | RTLD_DEEPBIND), #name))
 #define RULE(condition) ((condition) ? (void)0 : note("broken: " #condition))
 // Gives an object its own copy of a table of operations, and keeps the provider's.
 #define WRAP(table, real)                                                                          \

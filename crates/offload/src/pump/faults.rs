@@ -11,10 +11,11 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 /// A provider may lose a message that it has called sent. A false alarm costs only a resend.
 const STALL_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// By now a node that is lost has been noticed, and the incarnation ended.
-const WARNING_DELAY: Duration = Duration::from_secs(20);
+/// A provider may never get over a fault: after a reset, `tcp;ofi_rxm` of libfabric 1.17 keeps the
+/// dead connection (`the_job_gets_over_a_reset_of_the_providers_connection`).
+const LONGEST_TROUBLE: Duration = Duration::from_secs(8);
 /// In a row. Time alone proves nothing, since the job may have been suspended.
-const FAULTS_BEFORE_WARNING: u32 = 5;
+const MOST_FAULTS: u32 = 4;
 
 /// Lasts from a fault until the node is heard again.
 pub struct Trouble {
@@ -46,17 +47,19 @@ impl Pump {
         let (now, neighbours) = (self.now, &mut self.plan.neighbours);
         let first = Trouble { since: now, faults: 0, retry_at: now };
         let trouble = neighbours[node].trouble.get_or_insert(first);
-        trouble.retry_at = now + RETRY_PAUSE * trouble.faults.min(FAULTS_BEFORE_WARNING);
+        trouble.retry_at = now + RETRY_PAUSE * trouble.faults.min(MOST_FAULTS);
         trouble.faults += 1;
-        if trouble.faults >= FAULTS_BEFORE_WARNING
-            && now - trouble.since > WARNING_DELAY
-            && let Some(warn) = self.plan.warn.take()
+        if trouble.faults >= MOST_FAULTS
+            && now - trouble.since > LONGEST_TROUBLE
+            && let Some(give_up) = self.plan.give_up.take()
         {
             let [own, other] = [self.plan.own, node].map(|node| &neighbours[node].seat.host);
             let provider = self.endpoint.offer().provider();
-            warn(Problem::new(format!("{own} cannot reach {other} over {provider}: {error}")).hint(
-                "the job goes on trying; to do without, `belay stop` it and resume with `--link tcp`",
-            ));
+            give_up(
+                Problem::new(format!("{own} cannot reach {other} over {provider}: {error}")).hint(
+                    "a new agent will open a new endpoint; if that does not help, use `--link tcp`",
+                ),
+            );
         }
     }
 

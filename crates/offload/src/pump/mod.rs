@@ -48,7 +48,7 @@ pub struct Plan {
     pub receives: [usize; 2],
     /// The places of ranks whose processes have ended.
     pub departed: mpsc::Receiver<usize>,
-    pub warn: Option<Box<dyn FnOnce(Problem) + Send>>,
+    pub give_up: Option<Box<dyn FnOnce(Problem) + Send>>,
 }
 
 /// A message that has come: its envelope, buffer and length.
