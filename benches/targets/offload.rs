@@ -11,8 +11,12 @@ use crate::table::{self, Target};
 use crate::{Options, source};
 
 const LONGEST_RUN: Duration = Duration::from_secs(600);
-const BARE: [(&str, &str); 3] =
-    [("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo"), ("MPIR_CVAR_NOLOCAL", "1")];
+const BARE: [(&str, &str); 4] = [
+    ("FI_PROVIDER", "tcp"),
+    ("FI_TCP_IFACE", "lo"),
+    ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+    ("MPIR_CVAR_NOLOCAL", "1"),
+];
 /// 80% of the provider's bandwidth.
 const BANDWIDTH: Target = Target::RatioAtMost(1.25);
 
