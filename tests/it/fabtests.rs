@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::thread;
 
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::thread::{CpuSet, UnshareFlags, sched_getcpu, sched_setaffinity, unshare_unsafe};
 
 use crate::harness::{Job, Outcome, Site, conda_environments, skip};
 
@@ -75,6 +76,10 @@ impl Bench {
             skip("a network namespace takes root");
             return None;
         }
+        // Processes with a core each spin, and crawl if other tests take those cores.
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        sched_setaffinity(None, &core).unwrap();
         let site = Site::new();
         site.output(Command::new("ip").args(["link", "set", "lo", "up"])).success();
         let environment = site.output(site.belay().args(["env", "--json"])).success().json();
@@ -103,14 +108,20 @@ impl Bench {
     }
 }
 
+/// Side by side, since they mostly sleep.
 fn pairs_pass(lines: &[&str]) {
-    let Some(bench) = Bench::new() else { return };
-    for line in lines {
-        eprintln!("fi_{line}");
+    let pair_passes = |line: &str| {
+        let Some(bench) = Bench::new() else { return };
         let server = bench.start_server(&format!("{line} -E -s {LOOPBACK}"));
         bench.run(&format!("{line} -E {LOOPBACK}")).success();
         server.finish().success();
-    }
+    };
+    thread::scope(|scope| {
+        for line in lines {
+            let named = thread::Builder::new().name(format!("fi_{line}"));
+            named.spawn_scoped(scope, || pair_passes(line)).unwrap();
+        }
+    });
 }
 
 #[test]

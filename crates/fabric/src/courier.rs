@@ -4,7 +4,8 @@
 //! hours. The message may yet wait for a connection, for room in a socket or a mailbox or for its
 //! batch, be asked for later because it had no credit, or have to be sent again after a break or a
 //! restore. The courier sleeps until one of those happens. While the engine has errands it also
-//! polls, ever more rarely if that finds nothing.
+//! polls, ever more rarely if that finds nothing. It does so too while peers may reach a window of
+//! this rank, whose program need not call MPI for that.
 //!
 //! It takes signals only inside its waits. So it is never parked for a snapshot with the lock
 //! held, and a descriptor that it learnt before a restore is not used after one.
@@ -127,12 +128,15 @@ impl Node {
                 moved |= round.tick.is_some() && self.engine.relieve(&mut self.link);
             }
         }
+        moved |= self.stand_in_for_target();
         self.link.has_called_courier = self.engine.has_errands();
-        round.tick = self.link.has_called_courier.then(|| match round.tick {
-            _ if moved => SHORTEST_TICK,
-            Some(tick) => LONGEST_TICK.min(2 * tick),
-            None => IDLE_TICK,
-        });
+        round.tick = (self.link.has_called_courier || self.rma.regions.is_any_exposed()).then(
+            || match round.tick {
+                _ if moved => SHORTEST_TICK,
+                Some(tick) => LONGEST_TICK.min(2 * tick),
+                None => IDLE_TICK,
+            },
+        );
         if moved {
             self.link.wake_own_threads();
         }
@@ -142,6 +146,7 @@ impl Node {
     pub fn progress_unasked(&mut self) -> bool {
         self.engine.progress(&mut self.link)
             | (self.link.sockets.watch().is_some() && self.serve_sockets(false))
+            | self.serve_rma()
     }
 
     fn attend_sockets(&mut self, alarms: &[Event]) {

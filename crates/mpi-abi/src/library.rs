@@ -52,6 +52,13 @@ pub struct Library {
 }
 
 impl Library {
+    /// Whether its `rdma` component waits for a lock that it holds, at the first access to a
+    /// dynamic window.
+    pub fn hangs_in_dynamic_rdma_windows(&self) -> bool {
+        let is_faulty = |version| ["4.1.1", "4.1.2", "4.1.3", "4.1.4"].contains(&version);
+        matches!(self.product, Product::OpenMpi) && self.version.as_deref().is_some_and(is_faulty)
+    }
+
     /// `None` if the file is no MPI library.
     pub fn inspect(path: &Path) -> Option<Self> {
         let path = path.canonicalize().ok()?;

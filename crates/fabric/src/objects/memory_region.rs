@@ -77,7 +77,11 @@ unsafe extern "C" fn register_parts(
         let number = if domain.makes_keys { regions.make_key() } else { requested_key };
         let key = (access != 0).then_some(Key { domain: domain.number, number });
         let region = Exposed { memory, first_offset, access, counter: None };
-        key.map_or(Ok(()), |key| regions.expose(key, region)).map(|()| (number, key))
+        if let Some(key) = key {
+            regions.expose(key, region)?;
+            node.watch_regions();
+        }
+        Ok((number, key))
     });
     status(registered.map(|(number, key)| {
         let fid = header(FI_CLASS_MR, context, &BASIC);

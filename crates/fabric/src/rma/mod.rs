@@ -44,6 +44,10 @@ pub struct Rma {
     peers: BTreeMap<u32, Peer>,
     origins: BTreeMap<Peer, origin::Outstanding>,
     target: target::Target,
+    /// Whether errands have been run since the courier last looked.
+    was_busy: bool,
+    /// Whether the courier has been asked to look.
+    is_watched: bool,
 }
 
 /// The engine's completions that are for this module.
@@ -102,8 +106,29 @@ impl Node {
         has_errands
     }
 
+    /// Has the courier serve a region that has just been exposed.
+    pub fn watch_regions(&mut self) {
+        if !std::mem::replace(&mut self.rma.is_watched, true) {
+            self.link.call_courier();
+        }
+    }
+
+    /// The courier's turn. Says whether it should come back soon, which it should not while the
+    /// program serves requests itself: each visit takes the program's core.
+    pub fn stand_in_for_target(&mut self) -> bool {
+        self.rma.is_watched = self.rma.regions.is_any_exposed();
+        if std::mem::take(&mut self.rma.was_busy) || !self.rma.is_watched {
+            return false;
+        }
+        if self.progress_unasked() {
+            self.link.wake_own_threads();
+        }
+        std::mem::take(&mut self.rma.was_busy)
+    }
+
     #[inline(never)]
     fn run_rma_errands(&mut self) {
+        self.rma.was_busy = true;
         while !self.link.tables.errands.is_empty() {
             while let Some(Completion { context, outcome }) = self.link.tables.errands.pop_front() {
                 match (Errand::of(&context), outcome) {

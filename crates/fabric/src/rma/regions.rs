@@ -47,6 +47,10 @@ impl Regions {
         self.exposed.remove(&key);
     }
 
+    pub fn is_any_exposed(&self) -> bool {
+        !self.exposed.is_empty()
+    }
+
     pub fn get_mut(&mut self, key: Key) -> Option<&mut Exposed> {
         self.exposed.get_mut(&key)
     }

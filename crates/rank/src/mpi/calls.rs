@@ -38,6 +38,7 @@ interpose! {
     MPI_T_init_thread PMPI_T_init_thread (required, provided) => tools_init;
     MPI_Session_init PMPI_Session_init (info, handler, session) => session_init;
     MPI_Finalize PMPI_Finalize () => finalize;
+    MPI_Win_create_dynamic PMPI_Win_create_dynamic (a, b, c) => dynamic_window;
     MPI_Win_allocate_shared PMPI_Win_allocate_shared (a, b, c, comm, e, f) => shared_window(comm);
     MPI_Win_allocate_shared_c PMPI_Win_allocate_shared_c (a, b, c, d, e, f) => large_shared_window([a, b, c, d, e, f]);
     MPI_Comm_spawn PMPI_Comm_spawn (a, b, c, d, e, f, g, h) => dynamic_processes;
@@ -88,6 +89,11 @@ fn finalize(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
     let code = real();
     lifecycle::finalised();
     code
+}
+
+fn dynamic_window(_name: &str, real: &dyn Fn() -> c_int) -> c_int {
+    lifecycle::check_dynamic_window();
+    real()
 }
 
 fn shared_window(communicator: Word) -> fn(&str, &dyn Fn() -> c_int) -> c_int {

@@ -25,6 +25,7 @@ struct Mpi {
 /// `None` inside for a serial stand-in for MPI, which has no `PMPI_` names.
 static MPI: OnceLock<Option<Mpi>> = OnceLock::new();
 static JOINED: AtomicBool = AtomicBool::new(false);
+static IS_THREADED_OPEN_MPI_4: AtomicBool = AtomicBool::new(false);
 static LEFT_INIT: AtomicBool = AtomicBool::new(false);
 /// MPICH uses it by its number, and never closes it.
 static PMI1_SOCKET: OnceLock<OwnedFd> = OnceLock::new();
@@ -84,6 +85,20 @@ pub fn configure_threads(required: usize) {
     if family() == Some(Family::OpenMpi4) && required & 0xffff_ffff == MPI_THREAD_MULTIPLE {
         let (name, value) = settings::THREADED_OPEN_MPI_4;
         set_variable(name, value);
+        IS_THREADED_OPEN_MPI_4.store(true, Ordering::Relaxed);
+    }
+}
+
+pub fn check_dynamic_window() {
+    let Some(Some(Mpi { library, .. })) = MPI.get() else { return };
+    if IS_THREADED_OPEN_MPI_4.load(Ordering::Relaxed) && library.hangs_in_dynamic_rdma_windows() {
+        link::refuse(
+            Problem::new(format!("{library} hangs in dynamic windows under MPI_THREAD_MULTIPLE"))
+                .hint(
+                    "use Open MPI 4.1.5 or later, or ask for MPI_THREAD_SERIALIZED \
+                 (in mpi4py, set `mpi4py.rc.thread_level = 'serialized'`)",
+                ),
+        );
     }
 }
 
