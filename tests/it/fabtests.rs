@@ -24,32 +24,32 @@ const MESSAGES: &[&str] = &[
     "unexpected_msg -e rdm -I 10",
     "bw -e rdm -v -T 1",
     "bw -e rdm -v -T 1 -U",
-    "rdm_multi_client -C 10 -I 5",
-    "rdm_multi_client -C 10 -I 5 -U",
+    "rdm_multi_client -C 3 -I 5",
+    "rdm_multi_client -C 3 -I 5 -U",
     "unmap_mem -e rdm",
 ];
 const BENCHMARKS: &[&str] = &[
-    "rdm_pingpong -I 5",
-    "rdm_pingpong -I 5 -U",
-    "rdm_pingpong -I 5 -v",
-    "rdm_pingpong -I 5 -v -U",
-    "rdm_cntr_pingpong -I 5",
-    "rdm_tagged_pingpong -I 5",
-    "rdm_tagged_pingpong -I 5 -U",
-    "rdm_tagged_pingpong -I 5 -v",
-    "rdm_tagged_pingpong -I 5 -v -U",
-    "rdm_tagged_bw -I 5",
-    "rdm_tagged_bw -I 5 -U",
-    "rdm_tagged_bw -I 5 -v",
-    "rdm_tagged_bw -I 5 -v -U",
+    "rdm_pingpong -I 5 -W 8",
+    "rdm_pingpong -I 5 -W 8 -U",
+    "rdm_pingpong -I 5 -W 8 -v",
+    "rdm_pingpong -I 5 -W 8 -v -U",
+    "rdm_cntr_pingpong -I 5 -W 8",
+    "rdm_tagged_pingpong -I 5 -W 8",
+    "rdm_tagged_pingpong -I 5 -W 8 -U",
+    "rdm_tagged_pingpong -I 5 -W 8 -v",
+    "rdm_tagged_pingpong -I 5 -W 8 -v -U",
+    "rdm_tagged_bw -I 5 -W 8",
+    "rdm_tagged_bw -I 5 -W 8 -U",
+    "rdm_tagged_bw -I 5 -W 8 -v",
+    "rdm_tagged_bw -I 5 -W 8 -v -U",
 ];
 const ONE_SIDED: &[&str] = &[
-    "rma_bw -e rdm -o write -I 5",
-    "rma_bw -e rdm -o write -I 5 -U",
-    "rma_bw -e rdm -o read -I 5",
-    "rma_bw -e rdm -o read -I 5 -U",
-    "rma_bw -e rdm -o writedata -I 5",
-    "rma_bw -e rdm -o writedata -I 5 -U",
+    "rma_bw -e rdm -o write -I 5 -W 8",
+    "rma_bw -e rdm -o write -I 5 -W 8 -U",
+    "rma_bw -e rdm -o read -I 5 -W 8",
+    "rma_bw -e rdm -o read -I 5 -W 8 -U",
+    "rma_bw -e rdm -o writedata -I 5 -W 8",
+    "rma_bw -e rdm -o writedata -I 5 -W 8 -U",
     "rdm_atomic -I 5 -o all",
     "rdm_atomic -I 5 -o all -U",
     "rdm_rma_event",
@@ -108,7 +108,7 @@ impl Bench {
     }
 }
 
-/// Side by side, since they mostly sleep.
+/// Two at a time: they mostly sleep, but some fill a gibibyte.
 fn pairs_pass(lines: &[&str]) {
     let pair_passes = |line: &str| {
         let Some(bench) = Bench::new() else { return };
@@ -116,12 +116,14 @@ fn pairs_pass(lines: &[&str]) {
         bench.run(&format!("{line} -E {LOOPBACK}")).success();
         server.finish().success();
     };
-    thread::scope(|scope| {
-        for line in lines {
-            let named = thread::Builder::new().name(format!("fi_{line}"));
-            named.spawn_scoped(scope, || pair_passes(line)).unwrap();
-        }
-    });
+    for lines in lines.chunks(2) {
+        thread::scope(|scope| {
+            for line in lines {
+                let named = thread::Builder::new().name(format!("fi_{line}"));
+                named.spawn_scoped(scope, || pair_passes(line)).unwrap();
+            }
+        });
+    }
 }
 
 #[test]
