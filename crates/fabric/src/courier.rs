@@ -121,7 +121,7 @@ impl Node {
         self.attend_sockets(alarms);
         let mut moved = false;
         if self.engine.has_errands() {
-            moved = self.progress_unasked();
+            moved = !std::mem::take(&mut self.was_polled) && self.progress_unasked();
             let now = now();
             if round.tick.is_none() || now.abs_diff(round.relieved_at) >= RELIEF_INTERVAL {
                 round.relieved_at = now;

@@ -3,6 +3,7 @@
 //! `objects` is the face that libfabric sees, `link` gives the protocol's engine real memory and
 //! real processes, and `node` holds both under one lock. docs/provider.md lists the features.
 
+mod addresses;
 mod caller;
 mod courier;
 mod idle;

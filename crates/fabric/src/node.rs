@@ -19,6 +19,8 @@ pub struct Node {
     pub idleness: Idleness,
     pub pace: Pace,
     pub rma: Rma,
+    /// Whether the program has polled since the courier last looked.
+    pub was_polled: bool,
     snapshot: Option<Snapshot>,
 }
 
@@ -86,15 +88,24 @@ pub fn request_snapshot(epoch: Epoch) {
 }
 
 impl Node {
-    fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
+    pub fn new(link: Link, snapshot: Option<Snapshot>) -> Self {
         let engine = Engine::new(&link, link.me(), link.geometry());
-        let pace = Pace::new(link.geometry().peers);
-        Self { engine, link, idleness: Idleness::default(), pace, rma: Rma::default(), snapshot }
+        let pace = Pace::default();
+        Self {
+            engine,
+            link,
+            idleness: Idleness::default(),
+            pace,
+            rma: Rma::default(),
+            was_polled: false,
+            snapshot,
+        }
     }
 
     /// Says whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
+        self.was_polled = true;
         let mut moved = self.engine.progress(&mut self.link);
         if self.link.sockets.watch().is_some() {
             moved |= self.serve_sockets(moved);
@@ -145,7 +156,8 @@ impl Node {
             complain(format_args!("cannot set up the links after a restore (errno {number})"));
             std::process::abort();
         }
-        self.pace.restart();
+        // The clock starts afresh in a restored process.
+        self.pace = Pace::default();
         self.engine.restore(&mut self.link, exited);
         self.link.has_called_courier = false;
         courier::recall();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use belay_protocol::{Completion, Envelope, Outcome, Port, Region};
 
+use crate::addresses::AddressVector;
 use crate::rma::{Errands, SERVICE_ENDPOINTS};
 use crate::sys::{Error, Result, fi_addr_t, flag};
 
@@ -11,7 +12,7 @@ use crate::sys::{Error, Result, fi_addr_t, flag};
 #[derive(Default)]
 pub struct Tables {
     pub endpoints: Vec<Endpoint>,
-    pub address_vectors: Vec<Vec<Option<Port>>>,
+    pub address_vectors: Vec<AddressVector>,
     pub queues: Vec<VecDeque<Entry>>,
     pub signalled_queues: BTreeSet<usize>,
     pub counters: Vec<Counter>,
@@ -110,8 +111,7 @@ impl Tables {
 
     #[inline]
     pub fn port(&self, vector: Option<usize>, address: fi_addr_t) -> Result<Port> {
-        let port = || *self.address_vectors[vector?].get(usize::try_from(address).ok()?)?;
-        port().ok_or(Error::INVALID)
+        vector.and_then(|vector| self.address_vectors[vector].get(address)).ok_or(Error::INVALID)
     }
 
     pub fn add_bounce(&mut self, mut bounce: Bounce) -> (u32, Region) {

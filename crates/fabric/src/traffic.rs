@@ -32,11 +32,14 @@ const AFTER_READ_PAUSE: Duration = Duration::from_nanos(600);
 /// With a single connection a look finds only new ones.
 const LONE_LOOK_INTERVAL: Duration = Duration::from_micros(50);
 const EVENTS_PER_LOOK: usize = 64;
+/// A prime, so that the neighbours in a grid seldom share a place.
+const BURSTS: usize = 31;
 
 #[derive(Default)]
 pub struct Pace {
     polls: u64,
-    bursts: Vec<Burst>,
+    /// Each peer has its place, which it shares with others.
+    bursts: [Burst; BURSTS],
     /// Set while the timer runs.
     held_bytes: Option<usize>,
     owing_since: Option<Duration>,
@@ -50,16 +53,13 @@ pub struct Pace {
 
 #[derive(Clone, Copy, Default)]
 struct Burst {
+    peer: Peer,
     poll: u64,
     messages: u32,
     last_sent: Duration,
 }
 
 impl Pace {
-    pub fn new(ranks: usize) -> Self {
-        Self { bursts: vec![Burst::default(); ranks], ..Self::default() }
-    }
-
     pub fn count_poll(&mut self) {
         self.polls += 1;
     }
@@ -71,12 +71,6 @@ impl Pace {
             self.looked_at = now;
         }
         is_due
-    }
-
-    /// The clock starts afresh in a restored process. Does not allocate.
-    pub fn restart(&mut self) {
-        self.bursts.fill(Burst::default());
-        *self = Self { bursts: std::mem::take(&mut self.bursts), ..Self::default() };
     }
 }
 
@@ -100,11 +94,12 @@ impl Node {
     #[inline(never)]
     fn write_or_hold(&mut self, peer: Peer, bytes: usize) {
         let Pace { polls, bursts, held_bytes, .. } = &mut self.pace;
-        let burst = &mut bursts[peer];
+        let burst = &mut bursts[peer % BURSTS];
         let now = now();
-        let goes_on = burst.poll == *polls && now < burst.last_sent + LONGEST_PAUSE;
+        let goes_on =
+            (burst.peer, burst.poll) == (peer, *polls) && now < burst.last_sent + LONGEST_PAUSE;
         let messages = if goes_on { burst.messages.saturating_add(1) } else { 1 };
-        *burst = Burst { poll: *polls, messages, last_sent: now };
+        *burst = Burst { peer, poll: *polls, messages, last_sent: now };
         let held = held_bytes.unwrap_or(0) + bytes;
         if messages <= UNBATCHED_MESSAGES || held.max(2 * bytes) > MOST_HELD_BYTES {
             self.write_sockets();

@@ -202,3 +202,34 @@ fn map(file: &impl AsFd, bytes: usize) -> Result<Address, Errno> {
         Ok(start.expose_provenance())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::addresses::AddressVector;
+    use crate::node::Node;
+
+    fn heap_bytes() -> usize {
+        // SAFETY: only asks.
+        let heap = unsafe { libc::mallinfo2() };
+        heap.uordblks + heap.hblkhd
+    }
+
+    /// With the two address vectors that Open MPI has.
+    #[test]
+    fn an_idle_peer_takes_well_under_256_bytes() {
+        const RANKS: u32 = 100_000;
+        let before = heap_bytes();
+        let contacts = vec![Contact::default(); RANKS as usize];
+        let mut node = Node::new(Link::new(job_layout(RANKS), 0, 0, contacts), None);
+        for _ in 0..2 {
+            let mut vector = AddressVector::default();
+            for peer in 0..RANKS as usize {
+                assert_eq!(vector.insert(Port { peer, endpoint: 2 }), peer as u64);
+            }
+            node.link.tables.address_vectors.push(vector);
+        }
+        let bytes_a_peer = (heap_bytes() - before) / RANKS as usize;
+        assert!((64..=144).contains(&bytes_a_peer), "{bytes_a_peer}");
+    }
+}

@@ -36,7 +36,7 @@ pub unsafe extern "C" fn open(
         attributes.type_ = FI_AV_TABLE;
     }
     let index = node::with(|node| {
-        node.link.tables.address_vectors.push(Vec::new());
+        node.link.tables.address_vectors.push(Default::default());
         node.link.tables.address_vectors.len() - 1
     });
     let vector = fid_av { fid: header(FI_CLASS_AV, context, &BASIC), ops: table(&OPERATIONS) };
@@ -62,11 +62,7 @@ unsafe extern "C" fn insert(
             unsafe { (own(vector), names.cast::<Name>().add(index).read_unaligned()) };
         let address = node::with(|node| {
             let port = node.link.resolve(name)?;
-            let ports = &mut node.link.tables.address_vectors[vector];
-            let free = ports.iter().position(Option::is_none).unwrap_or(ports.len());
-            ports.resize(ports.len().max(free + 1), None);
-            ports[free] = Some(port);
-            Ok::<_, String>(free as fi_addr_t)
+            Ok::<_, String>(node.link.tables.address_vectors[vector].insert(port))
         });
         if !addresses.is_null() {
             // SAFETY: there is room for `count` addresses.
@@ -91,12 +87,8 @@ unsafe extern "C" fn remove(
     status((0..count).try_for_each(|index| {
         // SAFETY: the vector is ours, and there are `count` addresses.
         let (vector, address): (usize, _) = unsafe { (own(vector), addresses.add(index).read()) };
-        let address = usize::try_from(address).map_err(|_| Error::INVALID)?;
-        node::with(|node| {
-            *node.link.tables.address_vectors[vector].get_mut(address).ok_or(Error::INVALID)? =
-                None;
-            Ok(())
-        })
+        node::with(|node| node.link.tables.address_vectors[vector].remove(address))
+            .ok_or(Error::INVALID)
     }))
 }
 

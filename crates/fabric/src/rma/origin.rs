@@ -14,6 +14,8 @@ use crate::tables::{Entry, Operation};
 /// With this many unanswered requests to a peer, the next gets `-FI_EAGAIN`. That bounds the memory
 /// at both ends, and keeps sequence numbers distinct.
 const MOST_OUTSTANDING: usize = 4096;
+/// With more peers than this, an idle one keeps no memory for requests.
+const PEERS_WITH_QUEUES: usize = 32;
 
 /// One call of fi_rma(3) or fi_atomic(3).
 pub struct Access {
@@ -157,6 +159,7 @@ impl Node {
 
     /// One of the things that a request awaited has come.
     fn advance(&mut self, peer: Peer, sequence: Sequence, error: Option<Error>, bytes: &[u8]) {
+        let peers = self.rma.origins.len();
         let Outstanding { first, requests } =
             self.rma.origins.get_mut(&peer).expect("a reply follows a request");
         let request = &mut requests[usize::from(sequence.wrapping_sub(*first))];
@@ -182,6 +185,9 @@ impl Node {
         }
         while requests.pop_front_if(|request| request.awaited == 0).is_some() {
             *first = first.wrapping_add(1);
+        }
+        if requests.is_empty() && peers > PEERS_WITH_QUEUES {
+            *requests = VecDeque::new();
         }
     }
 

@@ -32,6 +32,7 @@ struct Case {
 }
 
 #[derive(Clone, Hash)]
+#[expect(clippy::derived_hash_with_manual_eq, reason = "the checker goes by the hash alone")]
 struct State {
     job: Job,
     calls_made: Vec<usize>,

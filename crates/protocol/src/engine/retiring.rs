@@ -13,8 +13,9 @@ const LOOKS_PER_NEW_PEER: usize = 3;
 impl<C: Copy> Engine<C> {
     #[inline(never)]
     pub(super) fn retire_at_leisure(&mut self, machine: &mut impl Machine) {
-        self.pairs.polls = (self.pairs.polls + 1) % POLLS_PER_LOOK;
-        if self.pairs.polls == 0 {
+        self.pairs.polls += 1;
+        if self.pairs.polls == POLLS_PER_LOOK {
+            self.pairs.polls = 0;
             self.consider_next(machine);
         }
     }

@@ -25,6 +25,8 @@ pub struct Offload {
     streams: Vec<Option<Box<Stream>>>,
     /// The peers with unread bytes.
     readable: Vec<Peer>,
+    /// An idle peer keeps no queue.
+    spare_queues: Vec<VecDeque<Unread>>,
     /// The peers whose reports have found no buffer.
     unreported: Vec<Peer>,
     changes: VecDeque<Change>,
@@ -184,6 +186,8 @@ impl Offload {
             self.unreported.push(peer);
         }
         if stream.unread.is_empty() {
+            self.spare_queues
+                .extend(Some(std::mem::take(&mut stream.unread)).filter(|it| it.capacity() > 0));
             self.readable.retain(|other| *other != peer);
             if stream.has_ended {
                 self.hang_up(peer, true);
@@ -233,6 +237,7 @@ impl Offload {
         let is_accepted = is_current && stream.accept(label, buffer.class, length);
         if is_accepted && length > HEAD_BYTES {
             if stream.unread.is_empty() {
+                stream.unread = self.spare_queues.pop().unwrap_or_default();
                 self.readable.push(peer);
             }
             return stream.unread.push_back(Unread { buffer, start: HEAD_BYTES, end: length });
