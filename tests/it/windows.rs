@@ -17,11 +17,11 @@ fn neighbours(mpi: &Mpi, site: &Site, mebibytes: u64) -> Launch {
     site.run(mpi.compile("windows/neighbours.c")).args([mebibytes.to_string()])
 }
 
-/// The disk space of a new checkpoint, in MiB.
-fn checkpoint_size(job: &Job) -> u64 {
+/// The disk space of each image of a new checkpoint of three ranks, in MiB.
+fn image_sizes(job: &Job) -> [u64; 3] {
     let directory = job.site.job_directory().join(format!("checkpoints/{}", job.checkpoint()));
-    let files = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().metadata().unwrap());
-    files.map(|file| file.blocks() * 512).sum::<u64>() >> 20
+    let image = |rank| fs::metadata(directory.join(format!("rank-{rank}.img"))).unwrap();
+    [0, 1, 2].map(|rank| (image(rank).blocks() * 512) >> 20)
 }
 
 fn finish(job: Job, leaders: &str) {
@@ -35,7 +35,9 @@ fn a_window_is_saved_once_and_shared_again(mpi: &Mpi) {
     let job = neighbours(mpi, &site, 16).ranks(3).start();
     job.wait_for_output(TURNED_ON);
     job.wait_at("filled");
-    let with_window = checkpoint_size(&job);
+    // 48 MiB of the window are filled, and as many untouched.
+    let sizes @ [first, second, third] = image_sizes(&job);
+    assert!((44..64).contains(&(first - second)) && second.max(third) < 48, "{sizes:?}");
     site.forbid_fresh_start();
     job.kill_and_recover(0);
     job.stop();
@@ -44,8 +46,8 @@ fn a_window_is_saved_once_and_shared_again(mpi: &Mpi) {
     job.open("filled");
     job.open("churning");
     job.wait_at("freed");
-    let window = with_window - checkpoint_size(&job);
-    assert!((40..=56).contains(&window), "48 MiB of window took {window} MiB");
+    let sizes = image_sizes(&job);
+    assert!(sizes.iter().all(|&size| size < 48), "the freed window is still saved: {sizes:?}");
     job.kill_and_recover(2);
     finish(job, "0 0 0\n");
 }
