@@ -72,7 +72,8 @@ fn copies(launch: Launch) -> [f64; 3] {
 
 on_each_mpi!(a_long_message_is_copied_once_from_any_address);
 fn a_long_message_is_copied_once_from_any_address(mpi: &Mpi) {
-    let [short, medium, long] = copies(Site::new().run(mpi.compile("copies.c")));
+    let launch = Site::new().run(mpi.compile("copies.c"));
+    let [short, medium, long] = copies(launch.env("FI_BELAY_DIRECT_COPY", "yes"));
     // The MPI's own short messages may come before their receives.
     assert!((2.0..=3.0).contains(&short), "{short}");
     assert_eq!((medium, long), (2.0, 1.0));

@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
 
 use crate::sys::{FI_PARAM_BOOL, fi_param_type, fi_provider};
 
+const DIRECT_COPY: &str = "FI_BELAY_DIRECT_COPY";
+
 type Define = unsafe extern "C" fn(
     *const fi_provider,
     *const c_char,
@@ -17,7 +19,12 @@ fn is_on(value: &OsStr) -> bool {
 }
 
 pub fn allows_direct_copy() -> bool {
-    is_on(&std::env::var_os("FI_BELAY_DIRECT_COPY").unwrap_or_default())
+    is_on(&std::env::var_os(DIRECT_COPY).unwrap_or_default())
+}
+
+/// Whether direct copies are made only where they prove faster.
+pub fn times_direct_copy() -> bool {
+    std::env::var_os(DIRECT_COPY).is_none_or(|value| value.is_empty())
 }
 
 pub fn shows_counters() -> bool {
@@ -41,7 +48,7 @@ pub fn allows_shared_memory(environment: &[(OsString, OsString)]) -> bool {
 pub fn declare(provider: *const fi_provider) {
     let settings = [
         (c"confirm_sends", c"Apply a default of FI_DELIVERY_COMPLETE to messages (default: yes)"),
-        (c"direct_copy", c"Copy long messages straight between processes (default: yes)"),
+        (c"direct_copy", c"Copy long messages straight between processes (default: if faster)"),
         (c"counters", c"At the end, print the messages and copies of each class (default: no)"),
         (c"shared_memory", c"Under `belay run`, use it within a node, not TCP (default: yes)"),
     ];

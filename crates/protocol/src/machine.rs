@@ -81,6 +81,20 @@ pub trait Machine {
         length: usize,
     ) -> Result<(), Refused>;
 
+    /// Whether a long message would come sooner in frames, if its sender keeps polling.
+    fn prefers_frames(&mut self, _length: usize) -> bool {
+        false
+    }
+    /// Whether to stop waiting for the `bytes` that remain of such a message. `since` is the
+    /// machine's to keep the time in, and is `None` after each frame of the message.
+    fn has_stalled(&mut self, _since: &mut Option<u64>, _bytes: usize) -> bool {
+        false
+    }
+    /// Like [`Machine::copy`], for a fragment of a long message.
+    fn copy_piece(&mut self, to: Address, from: Address, length: usize) {
+        self.copy(to, from, length);
+    }
+
     fn wake(&mut self, peer: Peer, news: News);
     /// [`crate::Engine::has_errands`] has become true, and the program may not call again soon.
     fn call_for_help(&mut self);

@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use belay_protocol::{Address, Completion, Machine, News, Outcome, Peer, Refused, Region};
 
 use super::Link;
+use super::chooser::{self, Way};
 use super::process::{self, Direction};
 use crate::tables::Operation;
-use crate::{courier, processor};
+use crate::{courier, idle, processor};
 
 /// How long a peer's process id is trusted once it has been checked: less than it takes for a
 /// process to die, be reaped and have its number given to another.
@@ -136,7 +137,12 @@ impl Machine for Link {
         there: Address,
         length: usize,
     ) -> Result<(), Refused> {
-        self.copy_across(peer, Direction::Read, here, there, length)
+        let began = process::now();
+        self.copy_across(peer, Direction::Read, here, there, length)?;
+        if let Some(chooser) = &mut self.chooser {
+            chooser.record(Way::Direct, length, process::now().saturating_sub(began));
+        }
+        Ok(())
     }
 
     fn write_peer(
@@ -147,6 +153,27 @@ impl Machine for Link {
         length: usize,
     ) -> Result<(), Refused> {
         self.copy_across(peer, Direction::Write, here, there, length)
+    }
+
+    /// Fragments need both ranks to be running.
+    fn prefers_frames(&mut self, length: usize) -> bool {
+        let chooser = self.chooser.as_mut().filter(|_| !idle::shares_cores());
+        chooser.is_some_and(|chooser| chooser.choose(length) == Way::Fragments)
+    }
+
+    fn has_stalled(&mut self, since: &mut Option<u64>, bytes: usize) -> bool {
+        // After a restore the clock may stand anywhere.
+        let now = now_ns();
+        now.abs_diff(*since.get_or_insert(now)) >= chooser::patience_ns(bytes)
+    }
+
+    fn copy_piece(&mut self, to: Address, from: Address, length: usize) {
+        let Some(chooser) = self.chooser.as_mut() else { return copy(to, from, length) };
+        let began = chooser.wants_piece_timed().then(process::now);
+        copy(to, from, length);
+        if let Some(began) = began {
+            chooser.record(Way::Fragments, length, process::now().saturating_sub(began));
+        }
     }
 
     #[inline(always)]
@@ -187,7 +214,7 @@ impl Link {
     ) -> Result<(), Refused> {
         let identity = self.board(peer).identity().filter(|_| self.allows_direct_copy);
         let identity = identity.ok_or(Refused)?;
-        let now_ns = u64::try_from(process::now().as_nanos()).unwrap_or(u64::MAX);
+        let now_ns = now_ns();
         if now_ns >= self.contacts[peer].trusted_until_ns {
             identity.verify()?;
             self.contacts[peer].trusted_until_ns = now_ns.saturating_add(TRUSTED_NS);
@@ -209,6 +236,10 @@ impl Link {
         }
         stored.address = bounce.parts[0].address;
     }
+}
+
+fn now_ns() -> u64 {
+    u64::try_from(process::now().as_nanos()).unwrap_or(u64::MAX)
 }
 
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod ancestry;
 mod board;
+mod chooser;
 mod machine;
 mod offload;
 mod process;
@@ -39,6 +40,8 @@ pub struct Link {
     /// Present when there is no job.
     standalone: Option<standalone::Standalone>,
     allows_direct_copy: bool,
+    /// Absent if the user has chosen.
+    chooser: Option<chooser::Chooser>,
     tracer: ancestry::Tracer,
 }
 
@@ -88,6 +91,7 @@ impl Link {
             contacts,
             standalone: None,
             allows_direct_copy: settings::allows_direct_copy(),
+            chooser: settings::times_direct_copy().then(Default::default),
             tracer: ancestry::Tracer::default(),
         }
     }

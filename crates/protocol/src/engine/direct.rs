@@ -4,6 +4,9 @@
 //! invitation back, so a sender that is computing holds nobody up. One compare-and-swap on the
 //! receiver's claim word settles who copies that half. Fresh memory holds no ticket, so an invitation
 //! that is sent again after a restore cannot be taken up.
+//!
+//! Where the machine finds fragments faster, a receiver that is polling asks for those instead. If
+//! they stop coming it reads the rest itself, so again a sender that is computing holds nobody up.
 
 use super::Engine;
 use super::long::{Fetch, Stage};
@@ -54,6 +57,9 @@ impl<C: Copy> Engine<C> {
             Frame::Done { id } => {
                 let work = self.pairs.work(peer);
                 work.release_lead(id);
+                // The receiver may have taken over.
+                work.backlog
+                    .retain(|it| !matches!(it, Outgoing::Pulled { id: other, .. } if *other == id));
                 let message = work.announced.remove(&id).expect("it was announced");
                 self.unpaid.finish(machine, message);
             }
@@ -80,15 +86,59 @@ impl<C: Copy> Engine<C> {
         &mut self,
         machine: &mut impl Machine<Context = C>,
         peer: Peer,
-        id: TransferId,
-        source: Address,
+        (id, source): (TransferId, Address),
         target: Target<C>,
+        is_polling: bool,
     ) {
-        let fetches = &mut self.pairs.work(peer).fetches;
-        fetches.push_back(Fetch { id, source, target, stage: Stage::Due });
-        let index = fetches.len() - 1;
-        let stage = self.copy_directly(machine, peer, index);
+        // A program that has only posted its receive may now compute, while the sender waits.
+        let is_by_choice = is_polling
+            && target.stored.length > self.layout.geometry.push_limit_bytes
+            && source != 0
+            && peer != self.me
+            && !self.pairs[peer].is_remote
+            && machine.prefers_frames(target.stored.length);
+        let work = self.pairs.work(peer);
+        work.fetches.push_back(Fetch { id, source, target, stage: Stage::Due, is_by_choice });
+        let index = work.fetches.len() - 1;
+        let stage = if is_by_choice {
+            (work.may_take_over, work.silent_since) = (true, None);
+            self.mark_busy(peer);
+            Stage::Pulled { position: 0 }
+        } else {
+            self.copy_directly(machine, peer, index)
+        };
         self.enter(machine, peer, index, stage);
+    }
+
+    /// Reads the rest of a message whose pieces have stopped coming, and says whether there was one.
+    pub(super) fn take_over(
+        &mut self,
+        machine: &mut impl Machine<Context = C>,
+        peer: Peer,
+    ) -> bool {
+        let is_remote = self.pairs[peer].is_remote;
+        let work = self.pairs.work(peer);
+        if !work.may_take_over {
+            return false;
+        }
+        let chosen = work.fetches.iter_mut().enumerate().find(|(_, fetch)| fetch.is_by_choice);
+        let Some((index, fetch)) = chosen.filter(|_| !is_remote) else {
+            work.may_take_over = false;
+            return false;
+        };
+        let Fetch { source, target, stage: Stage::Pulled { position }, .. } = *fetch else {
+            unreachable!("a fetch by choice is pulled until it is whole")
+        };
+        let rest = target.window(position, target.stored.length);
+        if !machine.has_stalled(&mut work.silent_since, rest.length) || !machine.is_present(peer) {
+            return false;
+        }
+        fetch.is_by_choice = false;
+        if machine.read_peer(peer, rest.address, source + position, rest.length).is_ok() {
+            self.count_copy(target.total(), rest.length);
+            self.enter(machine, peer, index, Stage::Whole);
+        }
+        true
     }
 
     /// Tries again the fetches that are due, and says whether any got further.
@@ -201,8 +251,14 @@ impl<C: Copy> Engine<C> {
         payload: Region,
         copies: usize,
     ) {
-        let window = self.pairs.work(peer).bulk_window(id, payload.length);
-        machine.copy(window.address, payload.address, window.length);
+        let work = self.pairs.work(peer);
+        work.silent_since = None;
+        // It was taken over.
+        if !work.fetches.iter().any(|fetch| fetch.id == id) {
+            return;
+        }
+        let window = work.bulk_window(id, payload.length);
+        machine.copy_piece(window.address, payload.address, window.length);
         self.advance_fetch(machine, peer, id, payload.length, copies);
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Fetch<C> {
     pub source: Address,
     pub target: Target<C>,
     pub stage: Stage,
+    /// It is pulled although it could be copied directly.
+    pub is_by_choice: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

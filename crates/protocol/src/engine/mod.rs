@@ -164,15 +164,20 @@ impl<C: Copy> Engine<C> {
         for index in (0..self.busy.len()).rev() {
             let peer = self.busy[index];
             moved |= self.pairs[peer].is_remote && self.empty_inbox(machine, peer);
-            moved |= self.start_fetches(machine, peer) | self.flush(machine, peer);
+            moved |= self.start_fetches(machine, peer)
+                | self.take_over(machine, peer)
+                | self.flush(machine, peer);
             let is_stalled = self.is_stalled(peer);
             let Pair { work: Some(work), has_exited, .. } = &mut self.pairs[peer] else {
                 unreachable!("a busy peer is warm")
             };
             let waits_for_mailbox = !*has_exited && work.has_undeposited();
             has_undeposited |= waits_for_mailbox;
-            work.is_busy =
-                is_stalled || waits_for_mailbox || work.has_unsent() || work.may_have_due_fetch;
+            work.is_busy = is_stalled
+                || waits_for_mailbox
+                || work.has_unsent()
+                || work.may_have_due_fetch
+                || work.may_take_over;
             if !work.is_busy {
                 self.busy.swap_remove(index);
             }

@@ -49,6 +49,9 @@ pub(super) struct Work<C> {
     pub pushed: Option<Pushed<C>>,
     pub fetches: VecDeque<Fetch<C>>,
     pub may_have_due_fetch: bool,
+    /// Whether a fetch may be by choice, and since when no piece has come.
+    pub may_take_over: bool,
+    pub silent_since: Option<u64>,
     pub stream: Stream,
     pub is_busy: bool,
     /// The two counts of frames when the peer was last considered for retirement.
@@ -139,6 +142,8 @@ impl<C> Work<C> {
             pushed: None,
             fetches: VecDeque::new(),
             may_have_due_fetch: false,
+            may_take_over: false,
+            silent_since: None,
             stream: Stream::new(sent),
             is_busy: false,
             seen: None,

@@ -51,7 +51,7 @@ impl<C: Copy> Engine<C> {
         self.end_lull();
         let mut posted = self.matcher.prepare(receive);
         while let Some((held, target, is_used_up)) = self.matcher.satisfy(&mut posted) {
-            self.deliver(machine, held, target);
+            self.deliver(machine, held, target, false);
             if is_used_up {
                 return;
             }
@@ -79,7 +79,7 @@ impl<C: Copy> Engine<C> {
     ) -> bool {
         let Some(held) = self.matcher.take_claimed(key) else { return false };
         let target = Target::new(context, buffer, held.envelope, held.length());
-        self.deliver(machine, held, target);
+        self.deliver(machine, held, target, false);
         true
     }
 
@@ -106,7 +106,13 @@ impl<C: Copy> Engine<C> {
         }
     }
 
-    fn deliver(&mut self, machine: &mut impl Machine<Context = C>, held: Held, target: Target<C>) {
+    fn deliver(
+        &mut self,
+        machine: &mut impl Machine<Context = C>,
+        held: Held,
+        target: Target<C>,
+        is_polling: bool,
+    ) {
         match held.body {
             Body::Here(bytes) => {
                 machine.write(target.stored.address, &bytes[..target.stored.length]);
@@ -117,7 +123,7 @@ impl<C: Copy> Engine<C> {
                 self.spare_buffers.keep(bytes);
             }
             Body::AtSender { id, address, .. } => {
-                self.fetch(machine, held.peer, id, address, target)
+                self.fetch(machine, held.peer, (id, address), target, is_polling)
             }
         }
     }
@@ -292,6 +298,8 @@ impl<C: Copy> Engine<C> {
                     let held = Held { peer, envelope: *envelope, body };
                     *pushed = None;
                     self.offer(machine, held);
+                    // Or else a receiver that once fell behind would hold every message of a burst.
+                    return false;
                 }
             }
         }
@@ -301,7 +309,7 @@ impl<C: Copy> Engine<C> {
     /// Gives a message to its receive, or holds it.
     pub(super) fn offer(&mut self, machine: &mut impl Machine<Context = C>, held: Held) {
         match self.matcher.arrive(held.peer, held.envelope, held.length()) {
-            Some(target) => self.deliver(machine, held, target),
+            Some(target) => self.deliver(machine, held, target, true),
             None => self.matcher.hold(held),
         }
     }

@@ -187,6 +187,18 @@ impl Machine for View<'_> {
         Ok(())
     }
 
+    fn prefers_frames(&mut self, _length: usize) -> bool {
+        self.world.dice.one_in(3)
+    }
+
+    fn has_stalled(&mut self, _since: &mut Option<u64>, _bytes: usize) -> bool {
+        let has_stalled = self.world.dice.one_in(8);
+        if has_stalled {
+            self.world.note(Event::ReceiverTookOver);
+        }
+        has_stalled
+    }
+
     fn wake(&mut self, peer: Peer, _news: News) {
         assert!(!self.is_remote(peer));
     }

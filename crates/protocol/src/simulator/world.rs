@@ -26,6 +26,7 @@ pub enum Event {
     RestoreWithExitedRank,
     KillDuringRecovery,
     SenderWroteItsHalf,
+    ReceiverTookOver,
     RefusedCopy,
     FileChangeWaited,
     BreakLostBytes,
@@ -35,7 +36,7 @@ pub enum Event {
     RestoreChangedLink,
 }
 
-pub const EVENTS: [Event; 14] = [
+pub const EVENTS: [Event; 15] = [
     Event::ForcedSnapshot,
     Event::AbandonedEpoch,
     Event::FreshStart,
@@ -43,6 +44,7 @@ pub const EVENTS: [Event; 14] = [
     Event::RestoreWithExitedRank,
     Event::KillDuringRecovery,
     Event::SenderWroteItsHalf,
+    Event::ReceiverTookOver,
     Event::RefusedCopy,
     Event::FileChangeWaited,
     Event::BreakLostBytes,
