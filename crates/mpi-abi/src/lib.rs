@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod collectives;
 mod container;
 mod elf;
 mod forwarder;

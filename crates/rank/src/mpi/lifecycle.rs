@@ -14,7 +14,7 @@ use belay_mpi_abi::settings::{self, Purpose};
 use belay_mpi_abi::{Family, Library, PMI1_INITIALISED};
 
 use super::handles::Initialised;
-use super::{symbols, windows, yielding};
+use super::{collectives, symbols, windows, yielding};
 use crate::{link, snapshot, wiring};
 
 struct Mpi {
@@ -74,6 +74,7 @@ pub fn configure() {
         refuse_inner_launcher();
         windows::configure();
         apply_settings(family);
+        collectives::offer(&library, family);
         prefer_own_libfabric(&library);
         Some(Mpi { library, family })
     });
@@ -147,7 +148,7 @@ fn prefer_own_libfabric(library: &Library) {
     }
 }
 
-fn set_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+pub(super) fn set_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     // SAFETY: we are in `MPI_Init`, where MPI libraries change the environment too, so no other
     // thread of a correct program is reading it.
     unsafe { env::set_var(name, value) };
@@ -218,6 +219,7 @@ pub fn initialised() {
     }
     // SAFETY: `MPI_Init` has succeeded.
     let handles = unsafe { Initialised::new(mpi.family) };
+    collectives::withdraw();
     handles.settle_attributes();
     handles.at_finalize(finalising);
     if let Some(socket) = PMI1_SOCKET.get() {

@@ -3,6 +3,7 @@
 //! Outside a job every one of them is passed on untouched.
 
 mod calls;
+mod collectives;
 mod handles;
 mod lifecycle;
 mod pmix;
