@@ -14,6 +14,13 @@ const LEAST_STRING_COPY_BYTES: usize = 1024;
 /// Unless `length` is zero, `from` may be read and `to` written for that many bytes.
 #[inline(always)]
 pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) {
+    if (8..=16).contains(&length) {
+        // SAFETY: the caller's promise. The two words cover the bytes, and are read first.
+        return unsafe {
+            let words = [0, length - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
+            words.into_iter().for_each(|(at, word)| to.add(at).cast::<u64>().write_unaligned(word));
+        };
+    }
     #[cfg(target_arch = "x86_64")]
     if length >= LEAST_STRING_COPY_BYTES && to.addr().abs_diff(from.addr()) >= length {
         // SAFETY: the caller's promise. Later stores are not reordered before a string operation.
@@ -40,6 +47,15 @@ pub fn prefetch(address: usize) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address as *const i8);
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_to_write(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above. Processors that lack the instruction do nothing.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -34,6 +34,8 @@ pub trait Machine {
 
     /// A hint that the line will soon be read.
     fn prefetch(&self, _at: Address) {}
+    /// A hint that the line will soon be written.
+    fn prefetch_to_write(&self, _at: Address) {}
     fn append(&self, from: Region, onto: &mut Vec<u8>);
     fn write(&mut self, to: Address, bytes: &[u8]);
     /// The two places may overlap.

@@ -137,6 +137,17 @@ impl<C: Copy> Matcher<C> {
         self.queues(held.envelope.to_endpoint, held.envelope.tagged).held.push(held);
     }
 
+    /// Posts a receive for one message, unless any is held that it might take.
+    #[inline(always)]
+    pub fn post_at_once(&mut self, receive: Receive<C>) -> bool {
+        let queues = self.queues(receive.selector.endpoint, receive.selector.tagged);
+        let is_plain = receive.until_below.is_none() && queues.held.is_empty();
+        if is_plain {
+            queues.posted.push(Posted { receive, series: None });
+        }
+        is_plain
+    }
+
     #[inline]
     pub fn prepare(&mut self, receive: Receive<C>) -> Posted<C> {
         let series = receive.until_below.map(|_| {

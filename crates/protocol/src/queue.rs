@@ -60,7 +60,7 @@ impl<T> Queue<T> {
         self.items.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, item: T) {
         self.items.push_back(Some(item));
     }

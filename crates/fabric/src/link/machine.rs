@@ -50,6 +50,10 @@ impl Machine for Link {
         processor::prefetch(at);
     }
 
+    fn prefetch_to_write(&self, at: Address) {
+        processor::prefetch_to_write(at);
+    }
+
     fn append(&self, from: Region, onto: &mut Vec<u8>) {
         onto.reserve(from.length);
         copy(onto.spare_capacity_mut().as_mut_ptr().expose_provenance(), from.address, from.length);

@@ -118,9 +118,10 @@ impl Node {
         let endpoint = self.link.tables.enabled(call.endpoint)?;
         let mut operation = call.operation(&endpoint.receiving, flag::RECV);
         let is_claimed = operation.flags & (flag::PEEK | flag::CLAIM) == flag::CLAIM;
-        let source = (endpoint.is_directed && call.address != NO_ADDRESS && !is_claimed)
-            .then(|| self.link.tables.port(endpoint.address_vector, call.address))
-            .transpose()?;
+        let source = match endpoint.is_directed && call.address != NO_ADDRESS && !is_claimed {
+            true => Some(self.link.tables.port(endpoint.address_vector, call.address)?),
+            false => None,
+        };
         let selector = Selector {
             endpoint: call.endpoint,
             tagged: call.tag.is_some(),

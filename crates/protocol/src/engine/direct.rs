@@ -233,7 +233,9 @@ impl<C: Copy> Engine<C> {
         share: Share,
         total: usize,
     ) -> Option<Address> {
-        (total >= LEAST_SHARED_BYTES).then(|| self.writer(machine, peer))?;
+        // A sender with a long message of ours to fetch has as much to do as we have.
+        let is_exchange = !self.pairs.work(peer).announced.is_empty();
+        (total >= LEAST_SHARED_BYTES && !is_exchange).then(|| self.writer(machine, peer))?;
         self.has_room(machine, peer, 0).then_some(())?;
         machine.admit(peer);
         machine.store(self.segment + Layout::CLAIM, share.ticket);

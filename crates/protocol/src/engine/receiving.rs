@@ -46,9 +46,16 @@ pub(super) enum Pushed<C> {
 
 impl<C: Copy> Engine<C> {
     /// The buffer belongs to the engine until the receive's last completion.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, machine: &mut impl Machine<Context = C>, receive: Receive<C>) {
         self.end_lull();
+        if !self.matcher.post_at_once(receive) {
+            self.receive_held(machine, receive);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_held(&mut self, machine: &mut impl Machine<Context = C>, receive: Receive<C>) {
         let mut posted = self.matcher.prepare(receive);
         while let Some((held, target, is_used_up)) = self.matcher.satisfy(&mut posted) {
             self.deliver(machine, held, target, false);

@@ -50,7 +50,7 @@ impl<C: Copy> Engine<C> {
     }
 
     /// The payload must stay as it is until the send completes.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, machine: &mut impl Machine<Context = C>, send: Send<C>) {
         let Send { to, envelope, payload, confirmed, context } = send;
         let geometry = &self.layout.geometry;
@@ -160,6 +160,7 @@ impl<C: Copy> Engine<C> {
         Ok(())
     }
 
+    #[inline(never)]
     fn send_in_steps(
         &mut self,
         machine: &mut impl Machine<Context = C>,
