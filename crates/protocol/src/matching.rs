@@ -99,7 +99,7 @@ impl<C: Copy> Matcher<C> {
         Self { queues: Vec::new(), claimed: Vec::new(), series: Vec::new(), series_made: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn queues(&mut self, endpoint: u8, tagged: bool) -> &mut Queues<C> {
         let index = 2 * usize::from(endpoint) + usize::from(tagged);
         if index >= self.queues.len() {

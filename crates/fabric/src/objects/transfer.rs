@@ -132,7 +132,9 @@ impl Node {
         let until_below =
             (operation.flags & flag::MULTI_RECV != 0).then_some(endpoint.min_multi_receive_bytes);
         if operation.flags & (flag::PEEK | flag::CLAIM | flag::DISCARD) != 0 {
-            return self.probe(operation, &selector, parts);
+            // A reference would keep it on the stack in the common case too, and reading it back from
+            // there waits for every earlier store, such as those of the last message sent.
+            return self.probe(operation, &Selector { ..selector }, parts);
         }
         if until_below.is_some() && parts.len() > 1 {
             return Err(Error::INVALID);

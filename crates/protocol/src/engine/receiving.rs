@@ -50,7 +50,11 @@ impl<C: Copy> Engine<C> {
     pub fn receive(&mut self, machine: &mut impl Machine<Context = C>, receive: Receive<C>) {
         self.end_lull();
         if !self.matcher.post_at_once(receive) {
-            self.receive_held(machine, receive);
+            // Built anew, so that the common case need not go through the stack.
+            self.receive_held(
+                machine,
+                Receive { selector: Selector { ..receive.selector }, ..receive },
+            );
         }
     }
 
