@@ -13,6 +13,7 @@ const FREE: u64 = 0;
 /// The receiver has yet to wipe it.
 const RETURNED: u64 = 1;
 const FIRST_CALLER: u64 = 2;
+const MOST_WATCHED_BYTES: usize = 4 * LINE_BYTES;
 
 /// Takes a free ring of `segment` for `caller`, and returns its number.
 pub(crate) fn borrow(
@@ -69,20 +70,23 @@ pub(crate) struct Reader {
     pub peer: Peer,
     pub ring: usize,
     lane: Lane,
-    /// Where the next chunk will probably start, once there has been one.
-    next_offset: Option<usize>,
+    /// The lines at which the next chunk will probably start, once there has been one.
+    watched: Chunk,
     /// The pair's count at the last review, and whether the ring has been recalled at that count.
     pub reviewed: Option<(Sequence, bool)>,
 }
 
 impl Reader {
     pub fn new(peer: Peer, ring: usize, lane: Lane) -> Self {
-        Self { peer, ring, lane, next_offset: None, reviewed: None }
+        Self { peer, ring, lane, watched: Chunk { offset: 0, length: 0 }, reviewed: None }
     }
 
     #[inline]
     pub fn locate(&mut self, chunk: Chunk) -> Region {
-        self.next_offset = Some((chunk.offset + chunk.length).next_multiple_of(LINE_BYTES));
+        // Watching slows the writing of a chunk, which only pays if that brings all of it.
+        let length = if chunk.length <= MOST_WATCHED_BYTES { chunk.length } else { 0 };
+        let offset = chunk.offset + chunk.padded_length();
+        self.watched = Chunk { offset, length: length.max(2 * LINE_BYTES) };
         Region { address: self.lane.area() + chunk.offset, length: chunk.length }
     }
 
@@ -96,9 +100,8 @@ impl Reader {
     ) -> Option<Address> {
         let slot = self.lane.slot(next.index(self.lane.slots));
         // Otherwise a short message costs two cache misses, one after the other.
-        if let Some(offset) = self.next_offset {
-            machine.prefetch(self.lane.area() + offset);
-            machine.prefetch(self.lane.area() + offset + LINE_BYTES);
+        for line in 0..self.watched.length.div_ceil(LINE_BYTES) {
+            machine.prefetch(self.lane.area() + self.watched.offset + line * LINE_BYTES);
         }
         let stamp = Stamp::decode(machine.load(slot))?;
         (stamp.sequence == next && epochs.admit_frame(stamp.epoch)).then_some(slot)

@@ -227,7 +227,7 @@ impl Writer {
         let offset = self.lane.offset(start);
         machine.copy(self.lane.area() + offset, payload.address, payload.length);
         if payload.length <= MOST_PREFETCHED_BYTES {
-            // The receiver watches the two lines after the last chunk.
+            // The receiver watches the lines just after the last chunk.
             let ahead = self.filled + 2 * LINE_BYTES + CHUNKS_AHEAD * (self.filled - start);
             for place in (ahead..ahead + payload.length).step_by(LINE_BYTES) {
                 machine.prefetch_to_write(self.lane.area() + self.lane.offset(place));

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 /// Lengths are judged in groups, since they meet different caches and pages.
 const GROUP_LIMITS_BYTES: [usize; 2] = [2 << 20, 16 << 20];
+/// In copies out of a ring, which are all that is timed. The copy into it takes up to twice as long.
+const COST_OF_FRAGMENTS: f64 = 3.0;
 /// One message in so many goes the slower way, in case that has changed.
 const MESSAGES_PER_TRIAL: u32 = 128;
 const PIECES_PER_TIMING: u32 = 8;
@@ -47,7 +49,7 @@ impl Chooser {
         group.messages = group.messages.wrapping_add(1);
         let is_trial = group.messages.is_multiple_of(MESSAGES_PER_TRIAL);
         match group.ns_per_byte {
-            [Some(direct), Some(fragment)] if (direct < 2.0 * fragment) != is_trial => Way::Direct,
+            [Some(direct), Some(fragment)] if (direct < COST_OF_FRAGMENTS * fragment) != is_trial => Way::Direct,
             [None, _] => Way::Direct,
             _ => Way::Fragments,
         }
