@@ -22,4 +22,5 @@ mod state;
 mod storage;
 mod surroundings;
 mod tcp;
+mod tuning;
 mod windows;

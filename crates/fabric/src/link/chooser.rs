@@ -49,7 +49,11 @@ impl Chooser {
         group.messages = group.messages.wrapping_add(1);
         let is_trial = group.messages.is_multiple_of(MESSAGES_PER_TRIAL);
         match group.ns_per_byte {
-            [Some(direct), Some(fragment)] if (direct < COST_OF_FRAGMENTS * fragment) != is_trial => Way::Direct,
+            [Some(direct), Some(fragment)]
+                if (direct < COST_OF_FRAGMENTS * fragment) != is_trial =>
+            {
+                Way::Direct
+            }
             [None, _] => Way::Direct,
             _ => Way::Fragments,
         }
