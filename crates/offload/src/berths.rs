@@ -96,12 +96,16 @@ impl Berths {
     pub fn take_post(&mut self, dock: &mut Dock, place: usize) -> Option<Descriptor> {
         let descriptor = dock.berth(place).to_agent.pop()?;
         let guest = &mut self.guests[place];
-        guest.reminder.take_if(|(_, patience)| *patience > FIRST_PATIENCE);
+        let is_read = matches!(descriptor, Descriptor::Read(_));
+        if guest.reminder.take_if(|(_, patience)| is_read || *patience > FIRST_PATIENCE).is_some() {
+            // The post may be older than the news, and the rank's last for hours.
+            let berth = dock.berth(place);
+            guest.has_news |= !berth.to_rank.is_empty() || berth.room.stands();
+        }
         match descriptor {
             Descriptor::Message { peer, .. } => drop(guest.peers.insert(peer)),
             Descriptor::Read(buffer) if guest.held.contains(&buffer) => {
                 guest.held.retain(|held| *held != buffer);
-                guest.reminder = None;
                 self.put_back(dock, buffer);
             }
             _ => {}
@@ -174,5 +178,46 @@ impl Berths {
             }
             self.guests[place].hand_over(dock, place, descriptor);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use belay_fabric::dock::HEAD_BYTES;
+    use rustix::event::{EventfdFlags, eventfd};
+    use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
+    use super::*;
+
+    /// The rank posts that it has read a message and leaves, and `news` comes before the post is
+    /// taken.
+    fn raises_alarm(news: impl FnOnce(&mut Berths, &mut Dock)) -> bool {
+        let memory = memfd_create("dock", MemfdFlags::CLOEXEC).unwrap();
+        ftruncate(&memory, Dock::bytes(1) as u64).unwrap();
+        let dock = &mut Dock::map(&memory, 1).unwrap();
+        let [bell, alarm] = [(); 2].map(|()| eventfd(0, EventfdFlags::NONBLOCK).unwrap());
+        let signals = Arc::new(Signals { bell, alarms: vec![alarm], is_over: false.into() });
+        let (mut berths, now) = (Berths::new(dock, signals.clone()), Instant::now());
+        let buffer = berths.take_free(Class::Letter);
+        berths.deliver(dock, 0, Descriptor::Message { peer: 1, buffer, length: HEAD_BYTES });
+        dock.berth(0).to_rank.pop().unwrap();
+        dock.berth(0).to_agent.push(Descriptor::Read(buffer));
+        news(&mut berths, dock);
+        berths.tend(dock, now);
+        berths.take_post(dock, 0).unwrap();
+        berths.tend(dock, now);
+        berths.tend(dock, now + LONGEST_PATIENCE);
+        rustix::io::read(&signals.alarms[0], &mut [0; 8]).is_ok()
+    }
+
+    #[test]
+    fn an_older_post_does_not_call_off_the_alarm_for_news() {
+        assert!(!raises_alarm(|_, _| {}));
+        assert!(raises_alarm(|berths, dock| berths.deliver(dock, 0, Descriptor::Broken(1))));
+        assert!(raises_alarm(|berths, dock| {
+            let own = dock.berth(0).take_free(Class::Parcel, 0).unwrap();
+            dock.berth(0).room.make();
+            berths.put_back(dock, own);
+        }));
     }
 }
