@@ -147,13 +147,14 @@ impl<C: Copy> Engine<C> {
         machine: &mut impl Machine<Context = C>,
         peer: Peer,
     ) -> bool {
-        let mut moved = false;
+        let (mut moved, mut index) = (false, 0);
         while self.pairs.work(peer).may_have_due_fetch {
             let work = self.pairs.work(peer);
-            let Some(index) = work.fetches.iter().position(Fetch::is_due) else {
+            let Some(skipped) = work.fetches.range(index..).position(Fetch::is_due) else {
                 work.may_have_due_fetch = false;
                 break;
             };
+            index += skipped;
             let stage = self.copy_directly(machine, peer, index);
             if stage == Stage::Due {
                 break;
@@ -296,7 +297,7 @@ impl<C: Copy> Engine<C> {
         match stage {
             Stage::Due => self.mark_fetch_due(peer),
             Stage::Shared { .. } => {}
-            Stage::Streamed { .. } => self.mark_wanting(peer),
+            Stage::Streamed { .. } => self.mark_wanting(peer, index),
             Stage::Pulled { .. } => {
                 self.reply(machine, peer, Frame::Pull { id, length: target.stored.length }, None);
             }

@@ -147,8 +147,11 @@ impl<C: Copy> Engine<C> {
         }
     }
 
-    pub(super) fn mark_wanting(&mut self, peer: Peer) {
-        self.pairs.work(peer).stream.output.has_wants = true;
+    /// The fetch at `index`, which may be a new one, has to ask for its bytes.
+    pub(super) fn mark_wanting(&mut self, peer: Peer, index: usize) {
+        let work = self.pairs.work(peer);
+        let unasked = &mut work.stream.output.unasked;
+        *unasked = unasked.saturating_add(1).max(work.fetches.len() - index);
         self.mark_pending(peer);
     }
 

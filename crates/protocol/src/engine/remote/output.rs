@@ -37,8 +37,8 @@ pub(super) struct Output {
     asked_about: Option<Sequence>,
     is_asking: bool,
     pub owes_status: bool,
-    /// Whether a long receive may not have asked for its bytes yet.
-    pub has_wants: bool,
+    /// The fetches that have yet to ask for their bytes are among the last so many.
+    pub unasked: usize,
 }
 
 impl Output {
@@ -56,7 +56,7 @@ impl Output {
             asked_about: None,
             is_asking: false,
             owes_status: false,
-            has_wants: false,
+            unasked: 0,
         }
     }
 
@@ -89,7 +89,7 @@ impl Output {
             self.batched = self.heard.sequence;
         }
         self.written = self.batched;
-        (self.owes_status, self.has_wants) = (true, true);
+        (self.owes_status, self.unasked) = (true, usize::MAX);
     }
 
     /// The peer asks for `part` of a message, from `start`.
@@ -181,7 +181,7 @@ impl<C: Copy> Engine<C> {
                 return true;
             }
             // The rest of a long message waits for the next call, so that the rank also reads.
-            let (is_over, has_bulk) = (is_new && !output.has_wants, !output.wanted.is_empty());
+            let (is_over, has_bulk) = (is_new && output.unasked == 0, !output.wanted.is_empty());
             work.hear(machine, None);
             if is_over {
                 return has_bulk;
@@ -208,10 +208,12 @@ impl<C: Copy> Engine<C> {
             add_note(machine, output, Note::Status { stamp, is_closed: self.is_closed, is_asking });
             input.mark_acknowledged();
         }
-        if output.has_wants {
-            const MOST: usize = NOTES - 2;
-            let wants = fetches.iter_mut().filter_map(|fetch| fetch.ask()).take(MOST);
-            output.has_wants = wants.map(|want| add_note(machine, output, want)).count() == MOST;
+        if output.unasked > 0 {
+            let mut latest = fetches.range_mut(fetches.len().saturating_sub(output.unasked)..);
+            for want in latest.by_ref().filter_map(|fetch| fetch.ask()).take(NOTES - 2) {
+                add_note(machine, output, want);
+            }
+            output.unasked = latest.len();
         }
         let mut last_frame = None;
         if let Some(writer) = writer {
