@@ -221,6 +221,7 @@ impl Node {
             self.write_sockets();
         }
         if self.link.sockets.offload.is_used() {
+            self.link.sockets.offload.has_sleeper = true;
             return self.link.sockets.offload.want_alarm(true);
         }
         self.link.sockets.watch().inspect(|watch| watch.relay_traffic());

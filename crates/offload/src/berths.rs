@@ -10,7 +10,7 @@ use belay_fabric::dock::{Buffer, Class, Descriptor, Dock, ring};
 use crate::port::Signals;
 
 /// A rank that has left news alone for this long is taken to be computing.
-const FIRST_PATIENCE: Duration = Duration::from_micros(250);
+const FIRST_PATIENCE: Duration = Duration::from_millis(1);
 /// The patience doubles up to this for one that stays away, as a stopped one does.
 const LONGEST_PATIENCE: Duration = Duration::from_millis(500);
 

@@ -17,6 +17,7 @@ impl Node {
     /// Says whether anything moved.
     pub fn serve_offload(&mut self) -> bool {
         self.link.sockets.offload.want_alarm(false);
+        self.link.sockets.offload.has_sleeper = false;
         let mut moved = self.read_offload();
         self.pace.count_poll();
         let now = now();
@@ -44,6 +45,10 @@ impl Node {
 
     /// Moves what can be moved while the program computes, and has the agent call again for more.
     pub fn run_offload_errands(&mut self) {
+        // A sleeper is only woken: the two threads would otherwise take turns at the lock.
+        if std::mem::take(&mut self.link.sockets.offload.has_sleeper) {
+            return;
+        }
         let mut fruitless_polls = 0;
         for _ in 0..MOST_POLLS {
             fruitless_polls = if self.progress_unasked() { 0 } else { fruitless_polls + 1 };
@@ -52,5 +57,6 @@ impl Node {
             }
         }
         self.prepare_sockets_for_sleep();
+        self.link.sockets.offload.has_sleeper = false;
     }
 }

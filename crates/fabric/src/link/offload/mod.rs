@@ -30,6 +30,8 @@ pub struct Offload {
     /// The peers whose reports have found no buffer.
     unreported: Vec<Peer>,
     changes: VecDeque<Change>,
+    /// A thread of the program has gone to sleep in a wait, and has not polled since.
+    pub has_sleeper: bool,
 }
 
 pub struct Mooring {
@@ -99,6 +101,7 @@ impl Offload {
         self.readable.clear();
         self.unreported.clear();
         self.changes.clear();
+        self.has_sleeper = false;
     }
 
     #[inline]
