@@ -129,8 +129,8 @@ impl World {
             match self.below(60) {
                 0 if loses => self.has_lost |= self.network.pop().is_some(),
                 1 => drop(self.nodes[from].review(Instant::now(), |_, _| ())),
-                ..15 => self.give(from, to),
-                ..30 => self.flush(from),
+                0 | 2..15 => self.give(from, to),
+                15..30 => self.flush(from),
                 _ if !self.network.is_empty() => self.deliver(),
                 _ => {}
             }
