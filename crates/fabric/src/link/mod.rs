@@ -152,6 +152,14 @@ impl Link {
         }
     }
 
+    /// The peer whose names bear `number`.
+    pub fn peer_numbered(&self, number: u32) -> Option<Peer> {
+        match self.standalone {
+            Some(_) => self.contacts.iter().position(|contact| contact.number == number),
+            None => Some(number as usize).filter(|rank| *rank < self.contacts.len()),
+        }
+    }
+
     /// Finds the endpoint that `name` stands for, or says why it cannot be reached.
     pub fn resolve(&mut self, name: Name) -> Result<Port, String> {
         let endpoint =
@@ -165,7 +173,7 @@ impl Link {
             (Some(_), false) => Err("a peer is on another host or in another container, and the \
                 provider alone works on one node only\n\
                 hint: place all ranks on one node, or run without `belay env`")?,
-            (None, true) if (name.number as usize) < self.contacts.len() => name.number as usize,
+            (None, true) if let Some(peer) = self.peer_numbered(name.number) => peer,
             (None, _) => Err("a peer is not a rank of this job, and Belay cannot connect jobs\n\
                 hint: start all the ranks with one `belay run`")?,
         };

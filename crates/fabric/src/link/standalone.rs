@@ -63,7 +63,7 @@ impl Link {
 
     /// Maps the segment of a process, unless that has been done, and takes a number there.
     pub(super) fn attach(&mut self, pid: u32, descriptor: i32) -> Result<Peer, String> {
-        if let Some(peer) = self.contacts.iter().position(|contact| contact.number == pid) {
+        if let Some(peer) = self.peer_numbered(pid) {
             return Ok(peer);
         }
         let path = format!("/proc/{pid}/fd/{descriptor}");

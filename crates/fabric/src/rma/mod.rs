@@ -40,8 +40,6 @@ pub struct Rma {
     slots: Vec<Vec<u8>>,
     /// The message being composed.
     draft: Vec<u8>,
-    /// By the number in their addresses, which is all that a message can say of its sender.
-    peers: BTreeMap<u32, Peer>,
     origins: BTreeMap<Peer, origin::Outstanding>,
     target: target::Target,
     /// Whether errands have been run since the courier last looked.
@@ -152,7 +150,7 @@ impl Node {
         // SAFETY: the engine has stored this many bytes in the vector's spare room.
         unsafe { bytes.set_len(length) };
         let label = Label::decode(envelope.tag);
-        let peer = self.peer_numbered(label.sender);
+        let peer = self.link.peer_numbered(label.sender).expect("a sender is known to the link");
         match label.kind {
             Kind::Reply => self.take_reply(peer, label.sequence, envelope.data, &bytes),
             _ => self.take_request(peer, label, envelope.data, &bytes),
@@ -164,14 +162,6 @@ impl Node {
 
     fn number_of(&self, peer: Peer) -> u32 {
         self.link.name(Port { peer, endpoint: SERVICE }).number
-    }
-
-    fn peer_numbered(&mut self, number: u32) -> Peer {
-        if let Some(peer) = self.rma.peers.get(&number) {
-            return *peer;
-        }
-        let peer = (0..Peer::MAX).find(|peer| self.number_of(*peer) == number);
-        *self.rma.peers.entry(number).or_insert(peer.expect("a sender is known to the link"))
     }
 
     fn label(&self, kind: Kind, sequence: Sequence) -> Label {

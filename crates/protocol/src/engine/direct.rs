@@ -57,10 +57,13 @@ impl<C: Copy> Engine<C> {
             Frame::Done { id } => {
                 let work = self.pairs.work(peer);
                 work.release_lead(id);
-                // The receiver may have taken over.
-                work.backlog
-                    .retain(|it| !matches!(it, Outgoing::Pulled { id: other, .. } if *other == id));
                 let message = work.announced.remove(&id).expect("it was announced");
+                // The receiver of a long one may have taken over.
+                if message.payload.length > self.layout.geometry.push_limit_bytes {
+                    work.backlog.retain(
+                        |it| !matches!(it, Outgoing::Pulled { id: other, .. } if *other == id),
+                    );
+                }
                 self.unpaid.finish(machine, message);
             }
             _ => self.act_on_loan(machine, peer, frame),
