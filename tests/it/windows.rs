@@ -115,6 +115,18 @@ fn a_segment_keeps_its_name_and_outlives_the_rank_that_made_it() {
 }
 
 #[test]
+fn groups_that_come_to_share_a_host_keep_their_segments_apart() {
+    let (mpi, site) = (need!(Flavor::OpenMpi4), Site::new());
+    let launch = site.run(mpi.compile("windows/namesakes.c")).hosts("a:2,b:2").ranks(4);
+    let job = launch.flags(["--shared-windows"]).start();
+    job.wait_at("moved");
+    site.ask("move", &["--from", "b"]).success();
+    assert_eq!(seats(&job.wait_running()), "a a a a");
+    job.open("moved");
+    job.finish().success().prints("apart\n");
+}
+
+#[test]
 fn the_first_estimate_of_disk_space_counts_a_window_once() {
     let (mpi, site) = (need!(Flavor::OpenMpi4), Site::new());
     let Some(_disk) = SmallDisk::mount(&site, 32) else { return };

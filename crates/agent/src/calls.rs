@@ -131,7 +131,9 @@ fn greet(caller: Caller, secret: &Secret, mailbox: &Mailbox) -> io::Result<()> {
             });
         }
         Request::Segment(call) => {
-            let name: Vec<u8> = packet::receive(socket, &mut buffer, drop)?;
+            let (group, path): (Rank, Vec<u8>) = packet::receive(socket, &mut buffer, drop)?;
+            // What the MPI takes for two nodes may choose one name, and must share nothing.
+            let name = [&group.to_le_bytes(), path.as_slice()].concat();
             mailbox.post(move |node| node.serve_segment(rank, call, &name, &caller));
         }
         Request::Stack => {

@@ -100,9 +100,6 @@ impl Node<'_> {
         if has_hung_up(&caller.socket) {
             return;
         }
-        // Without shared windows, ranks are saved at different moments and must share nothing.
-        let owner = (!self.job.shared_windows).then(|| rank.to_le_bytes());
-        let name = &[owner.as_slice().as_flattened(), name].concat();
         let outcome = match call {
             SegmentCall::Open { create, exclusive } => {
                 self.segments.open(rank, name, create, exclusive).map(Some)

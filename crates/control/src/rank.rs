@@ -74,8 +74,9 @@ pub enum Request {
     /// A script has made a directory or a link, or found that it `existed`. A packet with its path
     /// from the descriptor `directory` follows. Answered by a `bool`: is it to count as made?
     Made { directory: i32, existed: bool },
-    /// About memory that the MPI shares by name. A packet with the name follows. Answered by an
-    /// `i32`: an error number, or zero and any descriptor.
+    /// About memory that the MPI shares by name. A packet follows, with the first rank of what the
+    /// MPI takes for its node, and the name. Answered by an `i32`: an error number, or zero and any
+    /// descriptor.
     Segment(SegmentCall),
 }
 

@@ -12,6 +12,7 @@ use belay_mpi_abi::windows::is_segment;
 use rustix::io::{Errno, Result};
 
 use super::lifecycle::has_joined;
+use super::windows;
 use crate::{link, snapshot};
 
 /// Opens a segment. `None` if `path` is an ordinary file's.
@@ -45,7 +46,8 @@ fn ask(call: SegmentCall, path: &CStr) -> Option<Result<Option<OwnedFd>>> {
 fn converse(call: SegmentCall, path: &CStr) -> io::Result<(i32, Option<OwnedFd>)> {
     let agent = link::call(Request::Segment(call))?;
     let (mut buffer, mut file) = ([0; libc::PATH_MAX as usize + 8], None);
-    packet::send(&agent, &mut buffer, &path.to_bytes(), &[])?;
+    let group = windows::first_node_rank().or_else(link::rank).ok_or(Errno::NOTCONN)?;
+    packet::send(&agent, &mut buffer, &(group, path.to_bytes()), &[])?;
     let code = packet::receive(&agent, &mut buffer, |attached| file = Some(attached))?;
     Ok((code, file))
 }

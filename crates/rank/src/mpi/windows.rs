@@ -4,8 +4,8 @@ use std::env;
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use belay_control::Problem;
 use belay_control::rank::NODE_RANKS_VARIABLE;
+use belay_control::{Problem, Rank};
 
 use super::handles::Initialised;
 use super::lifecycle;
@@ -31,6 +31,11 @@ pub fn configure() {
 /// The node's ranks with commas between them, if the MPI may know them.
 pub fn node_ranks() -> Option<&'static str> {
     NEIGHBOURHOOD.get()?.told.as_deref()
+}
+
+/// The first of [`node_ranks`].
+pub fn first_node_rank() -> Option<Rank> {
+    node_ranks()?.split(',').next()?.parse().ok()
 }
 
 /// Whether the MPI knows of other ranks on its node.
