@@ -123,6 +123,8 @@ impl Builder {
     fn compiler(&self) -> Command {
         let mut compiler = self.mpi.compiler("mpicc");
         compiler.current_dir(&self.directory).args(["-O0", "-w", "-pipe", "-pthread", "-Iinclude"]);
+        // Open MPI hides functions that MPI 3 removed, and the suite uses some.
+        compiler.arg("-DOMPI_OMIT_MPI1_COMPAT_DECLS=0");
         for headers in ["include", "dtpools/include"] {
             compiler.arg("-I").arg(self.sources.join(headers));
         }
