@@ -74,9 +74,7 @@ struct Runs<'a> {
 impl Runs<'_> {
     fn judge(&self) -> (Verdict, String) {
         let began = Instant::now();
-        let ending = end(self.launch(0).start(), self.limit);
-        let is_short = self.limit < self.test.limit;
-        let was_cut_short = is_short && ending.is_err();
+        let (ending, was_cut_short) = self.watch(self.launch(0).start());
         let evidence = match ending {
             Ok(outcome) if passed(&outcome) => {
                 return self.judge_rollback(&outcome, began.elapsed());
@@ -90,17 +88,25 @@ impl Runs<'_> {
             return (unexcused, evidence);
         }
         let began = Instant::now();
-        let (verdict, own) = match end(self.start_on_own_transport(), self.limit) {
+        let (ending, might_pass) = self.watch(self.start_on_own_transport());
+        let (verdict, own) = match ending {
             // A warning from the MPI's own transport is no excuse.
             Ok(outcome) if outcome.status.success() && outcome.stdout.trim() == "No Errors" => {
                 (unexcused, format!("passed in {:.1?}", began.elapsed()))
             }
             Ok(outcome) => (Verdict::FailsOnBoth, outcome.to_string()),
-            // With more time it might pass.
-            Err(output) if is_short => (unexcused, output),
+            Err(output) if might_pass => (unexcused, output),
             Err(output) => (Verdict::FailsOnBoth, output),
         };
         (verdict, format!("{evidence}\n=== on the MPI's own transport\n{own}"))
+    }
+
+    /// How the run ended, and whether it might have passed with all the time that the suite allows.
+    fn watch(&self, job: Job) -> (Result<Outcome, String>, bool) {
+        let has_ended = job.ends_within(self.limit);
+        let is_blameless = matches!(job.stdout().trim(), "" | "No Errors");
+        let ending = if has_ended { Ok(job.finish()) } else { Err(overdue(&job, self.limit)) };
+        (ending, !has_ended && is_blameless && self.limit < self.test.limit)
     }
 
     fn judge_rollback(&self, undisturbed: &Outcome, duration: Duration) -> (Verdict, String) {
@@ -185,8 +191,12 @@ impl Runs<'_> {
 fn end(job: Job, limit: Duration) -> Result<Outcome, String> {
     match job.ends_within(limit) {
         true => Ok(job.finish()),
-        false => Err(format!("no end within {limit:?}\n{}", job.transcript())),
+        false => Err(overdue(&job, limit)),
     }
+}
+
+fn overdue(job: &Job, limit: Duration) -> String {
+    format!("no end within {limit:?}\n{}", job.transcript())
 }
 
 /// The suite's rule: that one line and no other, on either stream. Ours do not count.
