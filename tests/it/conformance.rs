@@ -39,7 +39,7 @@ fn collectives() {
 fn communicators() {
     survive(
         Area::Communicators,
-        "dup dupic cmsplit icmerge comm_idup comm_create_group distgraph1",
+        "dup dupic cmsplit icm comm_idup comm_create_group distgraph1",
     );
 }
 
