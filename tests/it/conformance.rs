@@ -1,7 +1,7 @@
 //! The quick part of MPICH's test suite. `cargo bench --bench conformance` runs all of it.
 
 use crate::harness::suite::{Area, Builder, Suite, Trial, Verdict};
-use crate::harness::{Flavor, PATIENCE};
+use crate::harness::{Flavor, Mpi, PATIENCE, Site};
 
 /// Runs the first test that the lists have for each of these programs.
 fn expect(verdict: Verdict, flavor: Flavor, area: Area, programs: &str) {
@@ -37,10 +37,7 @@ fn collectives() {
 
 #[test]
 fn communicators() {
-    survive(
-        Area::Communicators,
-        "dup dupic cmsplit icm comm_idup comm_create_group distgraph1",
-    );
+    survive(Area::Communicators, "dup dupic cmsplit icm comm_idup comm_create_group distgraph1");
 }
 
 #[test]
@@ -69,4 +66,16 @@ fn io() {
 fn dynamic_processes_are_refused() {
     let programs = "spawn1 spawnmult2 selfconacc join namepub";
     expect(Verdict::Refused, Flavor::Mpich5, Area::DynamicProcesses, programs);
+}
+
+on_each_mpi!(displaced);
+/// Open MPI 4 fails the suite's `rma/getfence1` on this, unless Belay steps in.
+fn displaced(mpi: &Mpi) {
+    let job = Site::new().run(mpi.compile("displaced.c")).start();
+    job.wait_at("prepared");
+    job.checkpoint();
+    job.site.forbid_fresh_start();
+    job.kill_and_recover(0);
+    job.open("prepared");
+    job.finish().success();
 }

@@ -4,6 +4,7 @@
 
 mod calls;
 mod collectives;
+mod convertor;
 mod handles;
 mod lifecycle;
 mod pmix;
