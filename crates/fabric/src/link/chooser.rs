@@ -11,7 +11,7 @@ const GROUP_LIMITS_BYTES: [usize; 2] = [2 << 20, 16 << 20];
 /// In copies out of a ring, which are all that is timed. The copy into it takes up to twice as long.
 const COST_OF_FRAGMENTS: f64 = 3.0;
 /// One message in so many goes the slower way, in case that has changed.
-const MESSAGES_PER_TRIAL: u32 = 128;
+const MESSAGES_PER_TRIAL: u32 = 32;
 const PIECES_PER_TIMING: u32 = 8;
 /// The time of a shorter copy is mostly overhead.
 const LEAST_TIMED_BYTES: usize = 16 << 10;
@@ -97,8 +97,8 @@ mod tests {
     #[test]
     fn the_faster_way_is_taken_for_each_length_and_a_change_is_noticed() {
         let chooser = &mut Chooser::default();
-        assert_eq!(directly(chooser, MIB, [100, 25]), 3);
-        assert_eq!(directly(chooser, 4 * MIB, [130, 100]), 253);
-        assert_eq!(directly(chooser, MIB, [30, 25]), 128);
+        assert_eq!(directly(chooser, MIB, [100, 25]), 9);
+        assert_eq!(directly(chooser, 4 * MIB, [130, 100]), 247);
+        assert_eq!(directly(chooser, MIB, [30, 25]), 218);
     }
 }
