@@ -8,8 +8,8 @@ use std::time::Duration;
 
 /// Lengths are judged in groups, since they meet different caches and pages.
 const GROUP_LIMITS_BYTES: [usize; 2] = [2 << 20, 16 << 20];
-/// In copies out of a ring, which are all that is timed. The copy into it takes up to twice as long.
-const COST_OF_FRAGMENTS: f64 = 3.0;
+/// In copies out of a ring, which are all that is timed. The copy into it often takes longer.
+const COST_OF_FRAGMENTS: f64 = 2.5;
 /// One message in so many goes the slower way, in case that has changed.
 const MESSAGES_PER_TRIAL: u32 = 32;
 const PIECES_PER_TIMING: u32 = 8;
