@@ -17,9 +17,10 @@ const PIECES_PER_TIMING: u32 = 8;
 const LEAST_TIMED_BYTES: usize = 16 << 10;
 /// A page fault or a lost time slice makes a copy seem slow, and nothing makes it seem fast.
 const MOST_RISE: f64 = 1.25;
-/// A sender that is in MPI answers within this, plus the time that it may need to catch up.
+/// A sender that is polling answers within this. A longer message is given a few percent of its
+/// time on top, so that one interrupt does not send the rest of it the slower way.
 const LEAST_PATIENCE_NS: u64 = 30_000;
-const CATCH_UP_BYTES_PER_NS: u64 = 32;
+const BYTES_PER_NS_OF_PATIENCE: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Way {
@@ -75,7 +76,7 @@ impl Chooser {
 
 /// How long to wait for the next fragment, with `bytes` to come.
 pub fn patience_ns(bytes: usize) -> u64 {
-    LEAST_PATIENCE_NS + bytes as u64 / CATCH_UP_BYTES_PER_NS
+    LEAST_PATIENCE_NS + bytes as u64 / BYTES_PER_NS_OF_PATIENCE
 }
 
 #[cfg(test)]
