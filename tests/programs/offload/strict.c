@@ -1,7 +1,9 @@
 // A libfabric whose only provider is the real `tcp`, made to behave like FI_STRICT_NAME (verbs, cxi
 // or efa) at its most awkward. It checks the rules of their man pages, and writes what it sees to
 // FI_STRICT_LOG. With FI_STRICT_FAULTS it also fails some sends, and forges and replays others.
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <netinet/in.h>

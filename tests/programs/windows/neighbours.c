@@ -117,6 +117,7 @@ static void churn(void) {
 }
 
 int main(int count, char **arguments) {
+    CHECK(count > 0);
     start();
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
     MPI_Comm_rank(node, &place);
